@@ -1,0 +1,11 @@
+if(HUSK_BUILD_COMPILER)
+  add_subdirectory(Dialect/Husk)
+  add_subdirectory(Conversion)
+  add_subdirectory(Target)
+  add_husk_library(HuskInitAll InitAll.cpp LINK HuskTransforms HuskToCPU)
+endif()
+
+if(HUSK_BUILD_RUNTIME)
+  add_subdirectory(Runtime)
+  add_subdirectory(Simulator)
+endif()

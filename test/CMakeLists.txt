@@ -1,0 +1,17 @@
+if(HUSK_BUILD_COMPILER)
+  find_program(HUSK_LIT NAMES lit llvm-lit HINTS "${PROJECT_SOURCE_DIR}/.venv/bin"
+    "${LLVM_TOOLS_BINARY_DIR}" REQUIRED)
+  add_test(NAME lit COMMAND "${HUSK_LIT}" --succinct --verbose "${CMAKE_CURRENT_SOURCE_DIR}"
+    "--param=build=${PROJECT_BINARY_DIR}" "--param=llvm_tools=${LLVM_TOOLS_BINARY_DIR}")
+endif()
+
+if(HUSK_BUILD_RUNTIME)
+  find_package(GTest REQUIRED)
+  add_executable(husk-unit-tests
+    unit/ExecutableTest.cpp
+    unit/PackingTest.cpp
+    unit/StorageWatchTest.cpp)
+  target_include_directories(husk-unit-tests PRIVATE "${PROJECT_SOURCE_DIR}/lib/Runtime")
+  target_link_libraries(husk-unit-tests PRIVATE HuskRuntime GTest::gtest_main)
+  add_test(NAME unit COMMAND husk-unit-tests)
+endif()
