@@ -1,0 +1,42 @@
+// Which tensors of a function share storage, and which ops write to it.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_DIALECT_HUSK_ANALYSIS_ALIASING_H
+#define HUSK_DIALECT_HUSK_ANALYSIS_ALIASING_H
+
+#include "husk/Dialect/Husk/IR/HuskOps.h"
+#include "llvm/ADT/EquivalenceClasses.h"
+
+namespace husk {
+
+/// Groups the values of one block by the storage that they may share, from the
+/// alias annotations of `husk.op`. Two arguments count as different storages;
+/// it is for the caller to allow for their being one.
+class Aliasing {
+public:
+  explicit Aliasing(mlir::Block &block);
+
+  /// One value that stands for all that may alias `value`.
+  mlir::Value getStorage(mlir::Value value) const;
+  /// All that may alias `value`, itself included.
+  llvm::SmallVector<mlir::Value> getAliases(mlir::Value value) const;
+  /// Whether the storage of `value` comes from outside the block.
+  bool isExternal(mlir::Value value) const;
+  /// The ops that write to the storage of `value`, in order.
+  llvm::ArrayRef<TorchOp> getWriters(mlir::Value value) const;
+
+  /// Records that `value`, which is new, shares the storage of `other`.
+  void addAlias(mlir::Value value, mlir::Value other);
+
+private:
+  llvm::EquivalenceClasses<void *> classes;
+  llvm::DenseMap<mlir::Value, llvm::SmallVector<TorchOp>> writers;
+};
+
+/// Whether an op from `from` on, and before `to` in the same block, writes to
+/// any tensor.
+bool isWrittenBetween(mlir::Operation *from, mlir::Operation *to);
+
+} // namespace husk
+
+#endif // HUSK_DIALECT_HUSK_ANALYSIS_ALIASING_H

@@ -1,0 +1,103 @@
+// The attributes of the husk dialect.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_DIALECT_HUSK_IR_HUSKATTRS_TD
+#define HUSK_DIALECT_HUSK_IR_HUSKATTRS_TD
+
+include "husk/Dialect/Husk/IR/HuskBase.td"
+include "mlir/IR/EnumAttr.td"
+
+class Husk_TextAttr<string name, string attrMnemonic>
+    : Husk_Attr<name, attrMnemonic> {
+  let parameters = (ins "::mlir::StringAttr":$text);
+  let assemblyFormat = "`<` $text `>`";
+}
+
+def Husk_LiteralAttr : Husk_TextAttr<"Literal", "literal"> {
+  let summary = "immutable Python value";
+  let description = [{
+    The tracer spells equal values alike and different values differently, and
+    keeps the table that leads from the text back to the value.
+  }];
+}
+
+def Husk_ItemAttr : Husk_TextAttr<"Item", "item"> {
+  let summary = "key of an item of a list, tuple or dict";
+  let description = [{
+    An object's state is an ordered list of entries. A string is the key of an
+    entry in its `__dict__`; `#husk.item<"0">` is what `object[0]` reads.
+  }];
+}
+
+def Husk_SlotAttr : Husk_TextAttr<"Slot", "slot"> {
+  let summary = "key of the cell behind a name in `__slots__`";
+}
+
+def Husk_Key : AnyAttrOf<[StrAttr, Husk_ItemAttr, Husk_SlotAttr]>;
+def Husk_Keys : TypedArrayAttrBase<Husk_Key, "entry keys">;
+
+def Husk_ResultAttr : Husk_Attr<"Result", "result"> {
+  let summary = "result of the desugared entry function";
+  let parameters = (ins "unsigned":$index);
+  let assemblyFormat = "`<` $index `>`";
+}
+
+def Husk_OperandAttr : Husk_Attr<"Operand", "operand"> {
+  let summary = "place of the next operand in the arguments of a `husk.op`";
+}
+
+def Husk_LayoutAttr : Husk_Attr<"Layout", "layout"> {
+  let summary = "how a weight is packed";
+  let description = [{
+    The weight is `(value - zero) * scale + offset`. Each value is stored as a
+    code of `bits` bits, and `coding` says what the code means:
+
+    | `coding` | Value |
+    |---|---|
+    | `"integer"`, or absent | `code * spacing + base` |
+    | `"table"`, `"exact_table"` | an entry of the weight's own table |
+    | `"e4m3"`, `"e5m2"` | an 8-bit float |
+
+    `scale`, `zero` and `offset` change every `group` columns. Each of the three
+    has the element type given here, or is absent. A `group` of 0 is the whole
+    row. With `order` the columns are stored in an order of their own, and with
+    `factors` each is multiplied by a number; kernels apply both to the input.
+
+    ```mlir
+    #husk.layout<bits = 4, group = 32, base = -8, scale = bf16>
+    #husk.layout<bits = 4, group = 64, coding = "table", scale = f32>
+    ```
+  }];
+  let parameters = (ins
+    "int64_t":$bits, "int64_t":$group,
+    DefaultValuedParameter<"int64_t", "0">:$base,
+    DefaultValuedParameter<"int64_t", "1">:$spacing,
+    OptionalParameter<"::mlir::StringAttr">:$coding,
+    OptionalParameter<"::mlir::Type">:$scale,
+    OptionalParameter<"::mlir::Type">:$zero,
+    OptionalParameter<"::mlir::Type">:$offset,
+    DefaultValuedParameter<"bool", "false">:$order,
+    DefaultValuedParameter<"bool", "false">:$factors);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    /// The same facts in the form that the runtime shares.
+    ::husk::PackedLayout getValue() const;
+  }];
+}
+
+def Husk_ObstacleAttr : Husk_TextAttr<"Obstacle", "obstacle"> {
+  let summary = "why the values of a weight have no layout";
+  let description = [{
+    The runtime's words. Where one term of the weight is at fault they begin with
+    it, as in "its codes" or "its scale".
+  }];
+}
+
+def Husk_Protocol : I32EnumAttr<"Protocol", "override protocol", [
+    I32EnumAttrCase<"Function", 0, "__torch_function__">,
+    I32EnumAttrCase<"Dispatch", 1, "__torch_dispatch__">]> {
+  let cppNamespace = "::husk";
+}
+
+#endif // HUSK_DIALECT_HUSK_IR_HUSKATTRS_TD

@@ -1,0 +1,57 @@
+// The husk dialect, with its types, attributes and ops.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_DIALECT_HUSK_IR_HUSKOPS_H
+#define HUSK_DIALECT_HUSK_IR_HUSKOPS_H
+
+#include "husk/Support/PackedLayout.h"
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/Dialect.h"
+#include "mlir/IR/OpImplementation.h"
+#include "mlir/IR/SymbolTable.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
+
+#include "husk/Dialect/Husk/IR/HuskDialect.h.inc"
+#include "husk/Dialect/Husk/IR/HuskEnums.h.inc"
+#include "husk/Dialect/Husk/IR/HuskInterfaces.h.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "husk/Dialect/Husk/IR/HuskTypes.h.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "husk/Dialect/Husk/IR/HuskAttrs.h.inc"
+
+#define GET_OP_CLASSES
+#include "husk/Dialect/Husk/IR/HuskOps.h.inc"
+
+namespace husk {
+
+using TensorValue = mlir::TypedValue<TensorType>;
+
+/// On an argument of a traced entry function: the instance or literal it is.
+inline constexpr llvm::StringLiteral kInstanceAttr = "husk.instance";
+/// On an argument of a desugared entry function: the guard that finds it, or,
+/// for a number, its position among the arguments of the call.
+inline constexpr llvm::StringLiteral kSourceAttr = "husk.source";
+/// On an argument of a desugared entry function whose instance was `state`.
+inline constexpr llvm::StringLiteral kStateAttr = "husk.state";
+/// On a desugared entry function: what the call is given and what it returns.
+inline constexpr llvm::StringLiteral kArgumentsAttr = "husk.arguments";
+inline constexpr llvm::StringLiteral kReturnsAttr = "husk.returns";
+/// On the module: for each quantized product, its measured `#husk.layout`, or a
+/// string that says why it must stay unfused.
+inline constexpr llvm::StringLiteral kLayoutsAttr = "husk.layouts";
+/// On the entry function: what became of each quantized product.
+inline constexpr llvm::StringLiteral kProductsAttr = "husk.products";
+/// On a `husk.pack`: the name of the kernel that reads it.
+inline constexpr llvm::StringLiteral kKernelAttr = "husk.kernel";
+/// The nested module that holds the generated kernels.
+inline constexpr llvm::StringLiteral kKernelModule = "kernels";
+
+/// Whether kernels take activations of this element type.
+bool isActivationType(mlir::Type type);
+
+} // namespace husk
+
+#endif // HUSK_DIALECT_HUSK_IR_HUSKOPS_H

@@ -1,0 +1,100 @@
+// The passes that stay within the husk dialect.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+include "mlir/Pass/PassBase.td"
+
+def ResolveDispatchPass : Pass<"husk-resolve-dispatch", "::mlir::ModuleOp"> {
+  let summary = "Turn each husk.dispatch into a call of the handler it reaches";
+  let description = [{
+    The classes of the operands decide, by PyTorch's order of priority and each
+    class's method order. It is an error if that handler has no traced case of
+    the right type for the operator.
+
+    A dispatch is left to `--husk-resolve-attributes` if the class of an operand
+    is not in its type, or if the handler may return `NotImplemented`.
+  }];
+  let dependentDialects = ["::mlir::func::FuncDialect"];
+}
+
+def ResolveAttributesPass : Pass<"husk-resolve-attributes", "::mlir::ModuleOp"> {
+  let summary = "Replace attribute dictionaries by SSA values";
+  let description = [{
+    Walks the entry function in order with a model of every object's entries.
+    Each lookup becomes the value that it finds, or the body of the method,
+    descriptor or hook that it reaches. Calls are inlined on the way, because
+    what a lookup finds depends on the stores before it.
+
+    An entry that an `scf.if` or an `scf.for` changes becomes one of its results.
+    That takes a tensor, a number or a literal of one type on every path; any
+    other such entry is an error once it is used or outlives the call.
+
+    Of the object ops there remain `husk.input`, `husk.new`, `husk.data` and,
+    just before the return, the net changes to the objects that outlive the call.
+    An exception that is certain and not caught is an error, as is a result other
+    than the trace's. One that depends on a run-time condition stays in its
+    region as a `husk.raise`.
+  }];
+  let options = [
+    Option<"maxSteps", "max-steps", "uint64_t", "4000000",
+           "Give up after evaluating this many ops">];
+  let dependentDialects = ["::mlir::arith::ArithDialect", "::mlir::ub::UBDialect"];
+}
+
+def FlattenSignaturePass : Pass<"husk-flatten-signature", "::mlir::ModuleOp"> {
+  let summary = "Make the entry function take and return plain tensors";
+  let description = [{
+    Runs after `--husk-resolve-attributes`. The tensors that ops use become
+    arguments. Classes and reachable instances become `husk.guard`, objects that
+    escape become `husk.rebuild`, and the remaining stores `husk.writeback`.
+  }];
+}
+
+def RemoveMutationPass : Pass<"husk-remove-mutation", "::mlir::func::FuncOp"> {
+  let summary = "Rewrite in-place arithmetic on temporaries as plain arithmetic";
+  let description = [{
+    `y.add_(b)` becomes `y + b` where `y` belongs to the function and no other
+    view of it is used afterwards. Recognition then needs to know one spelling.
+  }];
+  let statistics = [Statistic<"numRewritten", "rewritten", "In-place ops rewritten">];
+}
+
+def SplitBatchesPass : Pass<"husk-split-batches", "::mlir::func::FuncOp"> {
+  let summary = "Give each matrix in a batch of quantized weights its own product";
+  let description = [{
+    A `bmm` or `baddbmm` whose weight is a stack of different matrices, such as
+    experts, becomes a `stack` of `mm` ops, which fusion then treats one by one.
+  }];
+  let options = [Option<"maxBatch", "max-batch", "int64_t", "64",
+                        "The most matrices that a batch is split into">];
+}
+
+def FuseDequantMatmulPass : Pass<"husk-fuse-dequant-matmul", "::mlir::ModuleOp"> {
+  let summary = "Turn products with quantized weights into husk.dequant_matmul";
+  let description = [{
+    An operand of a matrix product is a quantized weight if it is computed from
+    integer or 8-bit inputs whose shapes are static, and from no activation. The
+    pass follows it back through casts, arithmetic, selection, data movement and
+    writes to the form `(codes - zero) * scale + offset`, and outlines what
+    computes those four as the recipe of a `husk.pack`. A scale or a bias after
+    the product is taken in. Operators that hide such a product, and whose meaning
+    is known, become the same op, and an embedding becomes `husk.dequant_rows`.
+
+    The module's `husk.layouts` gives each product its layout, its obstacle, or a
+    string with some other reason to leave it alone. The entry function's
+    `husk.products` reports what was done.
+  }];
+  let statistics = [
+    Statistic<"numFused", "fused", "Products fused">,
+    Statistic<"numUnfused", "unfused", "Quantized products left unfused">];
+}
+
+def DropDeadOpsPass : Pass<"husk-drop-dead-ops", "::mlir::func::FuncOp"> {
+  let summary = "Erase unused ops, and writes that nothing reads";
+  let description = [{
+    Unlike ordinary dead-code elimination, this also removes a temporary that is
+    only ever filled, which is what fusion leaves of unpacking by slice assignment.
+  }];
+  let options = [
+    Option<"keepChecks", "keep-checks", "bool", "false",
+           "Keep an unused op that may raise, and mark it as ordered">];
+}

@@ -1,0 +1,213 @@
+// The byte order of a packed weight: the one contract between the kernel
+// generator, which reads it, and the runtime, which writes it. This header
+// depends on neither MLIR nor torch.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+// A weight is cut into panels of 16 rows, one row to a vector lane, so a kernel
+// reads one forward stream and never sums across lanes.
+//
+//   weight = table order factors panel...
+//   panel  = group...
+//   group  = scale[16] zero[16] offset[16] block...
+//   block  = step...
+//   step   = slice...        8 columns of all 16 rows
+//
+// What a layout lacks takes no room, and the activations of a block share a
+// unit. Codes are unsigned, and are cut into slices of 8, 4, 2 and 1 bits: five
+// bits are a slice of the low four and a slice of the fifth. So any width is
+// stored without waste, and a shift and a mask give a register of a slice's
+// codes, one to a byte. Padding is zero.
+
+#ifndef HUSK_SUPPORT_PACKEDLAYOUT_H
+#define HUSK_SUPPORT_PACKEDLAYOUT_H
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace husk {
+
+/// The element type of a plane, narrowest first.
+enum class PlaneType : uint8_t { Absent, I8, U8, BF16, F16, F32 };
+
+/// The planes of `(value - zero) * scale + offset`, in the order of their
+/// bytes.
+enum Plane : uint8_t { Scale, Zero, Offset };
+inline constexpr std::array kPlanes = {Scale, Zero, Offset};
+inline constexpr std::array<std::string_view, 3> kPlaneNames = {"scale", "zero",
+                                                                "offset"};
+
+/// How a stored code becomes a value.
+enum class Coding : uint8_t {
+  /// `code * spacing + base`.
+  Integer,
+  /// An index into at most 16 floats, which may be rounded to 16-bit integers.
+  Table,
+  /// An index into floats that must be used as they are.
+  ExactTable,
+  /// The sign, the low four exponent bits and three more bits of a float16.
+  E4M3,
+  /// The high byte of a float16.
+  E5M2
+};
+inline constexpr std::array<std::string_view, 5> kCodingNames = {
+    "integer", "table", "exact_table", "e4m3", "e5m2"};
+
+constexpr std::string_view getName(Coding coding) {
+  return kCodingNames[static_cast<size_t>(coding)];
+}
+
+/// MLIR's spelling of `type`.
+constexpr std::string_view getName(PlaneType type) {
+  constexpr std::array<std::string_view, 6> names = {"none", "i8",  "ui8",
+                                                     "bf16", "f16", "f32"};
+  return names[static_cast<size_t>(type)];
+}
+
+constexpr int64_t getBytes(PlaneType type) {
+  constexpr std::array<int64_t, 6> bytes = {0, 1, 1, 2, 2, 4};
+  return bytes[static_cast<size_t>(type)];
+}
+
+constexpr int64_t ceilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/// See `#husk.layout` for the meaning of the fields.
+struct PackedLayout {
+  static constexpr int64_t kPanelRows = 16;
+  static constexpr int64_t kStepColumns = 8;
+  static constexpr int64_t kStepCodes = kPanelRows * kStepColumns;
+  /// The widths that a slice can have, in the order of their bytes and bits.
+  static constexpr std::array<int64_t, 4> kSliceBits = {8, 4, 2, 1};
+  /// The entries that one byte shuffle looks up. No table is shorter.
+  static constexpr int64_t kShuffleEntries = 16;
+  /// With integer values of at most this magnitude, less an 8-bit zero point, a
+  /// block's products with 16-bit activations sum in 32 bits.
+  static constexpr int64_t kMaxValue = 768;
+
+  int64_t bits = 8;
+  int64_t group = 0;
+  int64_t base = 0;
+  int64_t spacing = 1;
+  Coding coding = Coding::Integer;
+  std::array<PlaneType, 3> planes = {};
+  bool hasOrder = false;
+  bool hasFactors = false;
+
+  bool operator==(const PackedLayout &) const = default;
+
+  constexpr bool isNarrow() const { return bits <= 4; }
+  constexpr bool isFloat8() const {
+    return coding == Coding::E4M3 || coding == Coding::E5M2;
+  }
+  /// Whether the zero point can be taken from a sum in integer arithmetic.
+  constexpr bool hasIntegerZero() const {
+    return coding == Coding::Integer && getBytes(planes[Zero]) == 1;
+  }
+
+  /// The floats in `table`.
+  constexpr int64_t getTableEntries() const {
+    if (coding != Coding::Table && coding != Coding::ExactTable)
+      return 0;
+    return std::max(kShuffleEntries, int64_t{1} << bits);
+  }
+  /// Where `order`, `factors` and the first panel start, in bytes. The first
+  /// two have a 32-bit word for each column.
+  constexpr int64_t getOrderStart() const { return 4 * getTableEntries(); }
+  constexpr int64_t getFactorsStart(int64_t columns) const {
+    return getOrderStart() + (hasOrder ? getVectorBytes(columns) : 0);
+  }
+  constexpr int64_t getPanelsStart(int64_t columns) const {
+    return getFactorsStart(columns) +
+           (hasFactors ? getVectorBytes(columns) : 0);
+  }
+  /// Whole cache lines, so that the panels stay aligned.
+  static constexpr int64_t getVectorBytes(int64_t columns) {
+    return ceilDiv(columns, 16) * 64;
+  }
+
+  /// The columns of a block. A group is split into equal blocks.
+  constexpr int64_t getBlockColumns() const {
+    // Narrow codes times bytes must sum in 16 bits, two columns to a lane.
+    int64_t most = isNarrow() ? 32 : 64;
+    if (group == 0)
+      return most;
+    int64_t columns = ceilDiv(group, ceilDiv(group, most));
+    return ceilDiv(columns, kStepColumns) * kStepColumns;
+  }
+  constexpr int64_t getGroupColumns(int64_t columns) const {
+    return group ? group : columns;
+  }
+  constexpr int64_t getNumGroups(int64_t columns) const {
+    return ceilDiv(columns, getGroupColumns(columns));
+  }
+  constexpr int64_t getBlocksPerGroup(int64_t columns) const {
+    return ceilDiv(getGroupColumns(columns), getBlockColumns());
+  }
+
+  constexpr int64_t getStepBytes() const { return kStepCodes * bits / 8; }
+  constexpr int64_t getBlockBytes() const {
+    return getBlockColumns() / kStepColumns * getStepBytes();
+  }
+  /// Where `plane` starts within a group.
+  constexpr int64_t getPlaneStart(size_t plane) const {
+    int64_t bytes = 0;
+    for (size_t earlier = 0; earlier < plane; ++earlier)
+      bytes += kPanelRows * getBytes(planes[earlier]);
+    return bytes;
+  }
+  /// Where the first block starts within a group.
+  constexpr int64_t getCodesStart() const {
+    return getPlaneStart(planes.size());
+  }
+  constexpr int64_t getGroupBytes(int64_t columns) const {
+    return getCodesStart() + getBlocksPerGroup(columns) * getBlockBytes();
+  }
+  constexpr int64_t getPanelBytes(int64_t columns) const {
+    return getNumGroups(columns) * getGroupBytes(columns);
+  }
+
+  /// The place of a row and column among the codes of a step. A slice of `s`
+  /// bits has `16 * s` bytes, and fills the low bits of all of them first.
+  ///
+  /// The order is the one in which the kernel for a single row needs the
+  /// fewest shuffles. Narrow integers are multiplied as bytes, four columns to
+  /// a lane. Float8 is converted a column at a time. The rest is widened to
+  /// pairs of 16 bits, by interleaving one half of each run of 16 bytes.
+  constexpr int64_t getPlace(int64_t row, int64_t column) const {
+    if (isFloat8())
+      return column * kPanelRows + row;
+    int64_t quad = column / 4 * 4 * kPanelRows;
+    if (coding == Coding::Integer && isNarrow())
+      return quad + row * 4 + column % 4;
+    return quad + row / 4 * 16 + column % 4 / 2 * 8 + row % 4 * 2 + column % 2;
+  }
+
+  /// The `#husk.layout` attribute for this layout.
+  std::string str() const {
+    std::string text = "#husk.layout<bits = " + std::to_string(bits);
+    auto add = [&](std::string_view name, std::string_view value) {
+      text.append(", ").append(name).append(" = ").append(value);
+    };
+    add("group", std::to_string(group));
+    if (base != 0)
+      add("base", std::to_string(base));
+    if (spacing != 1)
+      add("spacing", std::to_string(spacing));
+    if (coding != Coding::Integer)
+      add("coding", '"' + std::string(getName(coding)) + '"');
+    for (Plane plane : kPlanes)
+      if (planes[plane] != PlaneType::Absent)
+        add(kPlaneNames[plane], getName(planes[plane]));
+    if (hasOrder)
+      add("order", "true");
+    if (hasFactors)
+      add("factors", "true");
+    return text + ">";
+  }
+};
+
+} // namespace husk
+
+#endif // HUSK_SUPPORT_PACKEDLAYOUT_H

@@ -1,0 +1,18 @@
+add_husk_library(HuskDialect
+  IR/BoundaryOps.cpp
+  IR/ClassOps.cpp
+  IR/HuskAttrs.cpp
+  IR/HuskDialect.cpp
+  IR/HuskTypes.cpp
+  IR/Lookup.cpp
+  IR/ObjectOps.cpp
+  IR/TensorAttributes.cpp
+  IR/TensorOps.cpp)
+
+add_husk_library(HuskAnalysis
+  Analysis/Aliasing.cpp
+  Analysis/Entry.cpp
+  Analysis/Provenance.cpp
+  LINK HuskDialect)
+
+add_subdirectory(Transforms)

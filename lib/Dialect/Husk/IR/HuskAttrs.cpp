@@ -1,0 +1,88 @@
+// The attributes of the husk dialect.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "husk/Dialect/Husk/IR/HuskOps.h"
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace husk;
+
+#define GET_ATTRDEF_CLASSES
+#include "husk/Dialect/Husk/IR/HuskAttrs.cpp.inc"
+
+void HuskDialect::registerAttributes() {
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "husk/Dialect/Husk/IR/HuskAttrs.cpp.inc"
+      >();
+}
+
+/// Null and unsupported types both give `Absent`.
+static PlaneType toPlaneType(Type type) {
+  if (!type)
+    return PlaneType::Absent;
+  if (type.isSignlessInteger(8))
+    return PlaneType::I8;
+  if (type.isUnsignedInteger(8))
+    return PlaneType::U8;
+  if (type.isBF16())
+    return PlaneType::BF16;
+  if (type.isF16())
+    return PlaneType::F16;
+  return type.isF32() ? PlaneType::F32 : PlaneType::Absent;
+}
+
+static std::optional<Coding> toCoding(StringAttr name) {
+  if (!name)
+    return Coding::Integer;
+  const auto *found = llvm::find(kCodingNames, std::string_view(name.strref()));
+  if (found == kCodingNames.end())
+    return std::nullopt;
+  return static_cast<Coding>(found - kCodingNames.begin());
+}
+
+LogicalResult LayoutAttr::verify(function_ref<InFlightDiagnostic()> emitError,
+                                 int64_t bits, int64_t group, int64_t base,
+                                 int64_t spacing, StringAttr codingName,
+                                 Type scale, Type zero, Type offset, bool order,
+                                 bool factors) {
+  if (bits < 1 || bits > 8)
+    return emitError() << "codes are packed in 1 to 8 bits, not " << bits;
+  if (group < 0)
+    return emitError() << "the group size must not be negative, but is "
+                       << group;
+  std::optional<Coding> coding = toCoding(codingName);
+  if (!coding)
+    return emitError() << "there is no coding called " << codingName;
+  PackedLayout layout{.bits = bits, .coding = *coding};
+  if ((layout.isFloat8() && bits != 8) ||
+      (coding == Coding::Table && !layout.isNarrow()))
+    return emitError() << "the coding " << codingName << " cannot have " << bits
+                       << " bits";
+  if (coding != Coding::Integer && (base != 0 || spacing != 1))
+    return emitError() << "only integer codes have a base and a spacing";
+  constexpr int64_t kMax = PackedLayout::kMaxValue;
+  if (spacing < 1 || spacing > kMax || base < -kMax ||
+      base > kMax - spacing * ((1 << bits) - 1))
+    return emitError() << "a base of " << base << " and a spacing of "
+                       << spacing << " could overflow the sums";
+  for (Type type : {scale, zero, offset})
+    if (type && toPlaneType(type) == PlaneType::Absent)
+      return emitError() << "a plane holds i8, ui8, bf16, f16 or f32, not "
+                         << type;
+  return success();
+}
+
+PackedLayout LayoutAttr::getValue() const {
+  return {.bits = getBits(),
+          .group = getGroup(),
+          .base = getBase(),
+          .spacing = getSpacing(),
+          .coding = toCoding(getCoding()).value_or(Coding::Integer),
+          .planes = {toPlaneType(getScale()), toPlaneType(getZero()),
+                     toPlaneType(getOffset())},
+          .hasOrder = getOrder(),
+          .hasFactors = getFactors()};
+}

@@ -1,0 +1,8 @@
+add_subdirectory(Fusion)
+add_subdirectory(Resolution)
+
+add_husk_library(HuskTransforms
+  DropDeadOps.cpp
+  FlattenSignature.cpp
+  Pipelines.cpp
+  LINK HuskFusion HuskResolution)

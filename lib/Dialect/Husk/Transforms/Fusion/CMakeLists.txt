@@ -1,0 +1,12 @@
+add_husk_library(HuskFusion
+  FormAlgebra.cpp
+  FormFinder.cpp
+  FormOfWrites.cpp
+  FuseDequantMatmul.cpp
+  Product.cpp
+  Recipe.cpp
+  RemoveMutation.cpp
+  RowLookup.cpp
+  SplitBatches.cpp
+  TorchBuilder.cpp
+  LINK HuskAnalysis)

@@ -1,0 +1,185 @@
+// Turns products with quantized weights into husk.pack and husk.dequant_matmul.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "Product.h"
+#include "RowLookup.h"
+#include "husk/Dialect/Husk/Analysis/Entry.h"
+#include "husk/Dialect/Husk/Transforms/Passes.h"
+#include "llvm/ADT/StringMap.h"
+
+namespace husk {
+#define GEN_PASS_DEF_FUSEDEQUANTMATMULPASS
+#include "husk/Dialect/Husk/Transforms/Passes.h.inc"
+} // namespace husk
+
+using namespace mlir;
+using namespace husk;
+
+namespace {
+
+/// Adds recipes to a module, each distinct one once.
+class RecipeBook {
+public:
+  explicit RecipeBook(ModuleOp module) : symbols(module) {}
+
+  FlatSymbolRefAttr add(OwningOpRef<func::FuncOp> function) {
+    std::string text;
+    llvm::raw_string_ostream stream(text);
+    function->print(stream, OpPrintingFlags().assumeVerified());
+    FlatSymbolRefAttr &name = names[text];
+    if (!name)
+      name = FlatSymbolRefAttr::get(symbols.insert(function.release()));
+    return name;
+  }
+
+private:
+  SymbolTable symbols;
+  llvm::StringMap<FlatSymbolRefAttr> names;
+};
+
+/// Fuses the uses of quantized weights in one function.
+class Fusion {
+public:
+  Fusion(ModuleOp module, func::FuncOp entry)
+      : entry(entry), layouts(module->getAttrOfType<ArrayAttr>(kLayoutsAttr)),
+        aliasing(entry.front()), provenance(entry, aliasing), book(module) {}
+
+  void run();
+
+  /// An entry of `husk.products` for each use.
+  SmallVector<Attribute> reports;
+  unsigned numFused = 0;
+
+private:
+  Recipe plan(Product &product);
+  PackOp pack(const Weight &weight, StringRef kind,
+              function_ref<Recipe()> outline);
+
+  func::FuncOp entry;
+  ArrayAttr layouts;
+  Aliasing aliasing;
+  Provenance provenance;
+  RecipeBook book;
+  /// The ops that compute a weight.
+  DenseSet<Operation *> inRecipes;
+};
+
+struct FuseDequantMatmulPass final
+    : husk::impl::FuseDequantMatmulPassBase<FuseDequantMatmulPass> {
+  void runOnOperation() override;
+};
+
+} // namespace
+
+/// The recipe for `product`, which takes in what follows it.
+Recipe Fusion::plan(Product &product) {
+  Recipe recipe = Recipe::outline(product.weight, aliasing);
+  if (!recipe.obstacle.empty())
+    return recipe;
+  // A second scale stays outside: the product of two packs wider than either.
+  bool hasScale =
+      llvm::is_contained(recipe.planes, StringRef(kPlaneNames[Scale]));
+  product.absorbEpilogue(provenance, /*absorbScale=*/!hasScale);
+  if (!hasScale && product.weight.scale)
+    return Recipe::outline(product.weight, aliasing);
+  return recipe;
+}
+
+/// "file:line" of the outermost call in `loc`, which is the model's own, or of
+/// the innermost.
+static std::string getSourceLine(Location loc, bool isOutermost) {
+  while (auto call = dyn_cast<CallSiteLoc>(loc))
+    loc = isOutermost ? call.getCaller() : call.getCallee();
+  auto file = loc->findInstanceOf<FileLineColLoc>();
+  if (!file)
+    return {};
+  return (file.getFilename().getValue() + ":" + Twine(file.getLine())).str();
+}
+
+/// Reports on `weight`, and gives its packed copy unless it must stay as it is.
+PackOp Fusion::pack(const Weight &weight, StringRef kind,
+                    function_ref<Recipe()> outline) {
+  TorchOp user = weight.user;
+  size_t index = reports.size();
+  Attribute measured =
+      layouts && index < layouts.size() ? layouts[index] : Attribute();
+  std::string reason = weight.obstacle;
+  Culprit culprit = Culprit::of(user);
+  OpBuilder builder(user);
+  PackOp pack;
+  if (reason.empty()) {
+    Recipe recipe = outline();
+    inRecipes.insert_range(recipe.ops);
+    auto given = dyn_cast_if_present<StringAttr>(measured);
+    reason = given ? given.str() : recipe.obstacle;
+    auto obstacle = dyn_cast_if_present<ObstacleAttr>(measured);
+    if (reason.empty())
+      pack = PackOp::create(
+          builder, user.getLoc(),
+          builder.getType<PackedType>(weight.rows, weight.columns), index,
+          book.add(std::move(recipe.function)).getValue(), recipe.sources,
+          builder.getStrArrayAttr(recipe.planes),
+          dyn_cast_if_present<LayoutAttr>(measured), obstacle);
+    if (pack && obstacle) {
+      reason = obstacle.getText().str();
+      if (Culprit found = recipe.blame(obstacle); found.schema)
+        culprit = found;
+    }
+  }
+
+  NamedAttrList report;
+  report.set("kind", builder.getStringAttr(kind));
+  report.set("shape",
+             builder.getDenseI64ArrayAttr({weight.rows, weight.columns}));
+  report.set("line", builder.getStringAttr(
+                         getSourceLine(user.getLoc(), /*isOutermost=*/true)));
+  unsigned codes = provenance.get(weight.value).codes.getArgNumber();
+  if (Attribute source = entry.getArgAttr(codes, kSourceAttr))
+    report.set("source", source);
+  if (!reason.empty()) {
+    report.set("reason", builder.getStringAttr(reason));
+    report.set("op", culprit.schema);
+    report.set("op_line", builder.getStringAttr(getSourceLine(
+                              culprit.location, /*isOutermost=*/false)));
+  }
+  reports.push_back(report.getDictionary(builder.getContext()));
+  numFused += reason.empty();
+  return reason.empty() ? pack : PackOp();
+}
+
+void Fusion::run() {
+  SmallVector<TorchOp> ops = llvm::to_vector(entry.getOps<TorchOp>());
+  for (TorchOp op : ops)
+    if (std::optional<Product> product = Product::match(op, provenance))
+      if (PackOp packed =
+              pack(product->weight, "product", [&] { return plan(*product); }))
+        product->replace(packed);
+
+  // Indexing within a weight's own computation is no lookup by the model. Going
+  // backwards finds the weights first.
+  for (TorchOp op : llvm::reverse(ops)) {
+    std::optional<RowLookup> lookup = RowLookup::match(op, provenance);
+    if (!lookup || inRecipes.contains(op))
+      continue;
+    if (PackOp packed = pack(lookup->weight, "embedding", [&] {
+          return Recipe::outline(lookup->weight, aliasing);
+        }))
+      lookup->replace(packed);
+  }
+}
+
+void FuseDequantMatmulPass::runOnOperation() {
+  ModuleOp module = getOperation();
+  func::FuncOp entry = getEntryFunction(module);
+  if (!entry)
+    return signalPassFailure();
+  if (entry->hasAttr(kProductsAttr))
+    return markAllAnalysesPreserved();
+
+  Fusion fusion(module, entry);
+  fusion.run();
+  numFused += fusion.numFused;
+  numUnfused += fusion.reports.size() - fusion.numFused;
+  entry->setAttr(kProductsAttr, ArrayAttr::get(&getContext(), fusion.reports));
+  module->removeAttr(kLayoutsAttr);
+}

@@ -1,0 +1,47 @@
+// A matrix product, seen as `linear(input, weight) * scale + bias`.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_LIB_DIALECT_HUSK_TRANSFORMS_PRODUCT_H
+#define HUSK_LIB_DIALECT_HUSK_TRANSFORMS_PRODUCT_H
+
+#include "Recipe.h"
+
+namespace husk {
+
+struct Product {
+  static constexpr llvm::StringLiteral kBatchObstacle =
+      "the weight is a large batch of matrices, or one that is an argument of "
+      "the call; multiply by one matrix at a time";
+
+  /// The product in `op`, if one of its operands is a quantized weight.
+  static std::optional<Product> match(TorchOp op, const Provenance &provenance);
+
+  /// Takes in the ops after the product that scale each output or add to it.
+  void absorbEpilogue(const Provenance &provenance, bool absorbScale);
+
+  /// Computes the product from `packed`, and moves the uses of the old result
+  /// over. The old ops stay, for a later pass to erase.
+  void replace(mlir::Value packed) const;
+
+  /// `beta * addend + alpha * result`. `addend` may be null.
+  mlir::Value finish(TorchBuilder &builder, mlir::Value result,
+                     TensorValue addend) const;
+
+  /// Without the transposes and broadcasts in front of the product.
+  Weight weight;
+  /// Whether the product is `weight @ input`.
+  bool isOnLeft = false;
+
+  TensorValue input;
+  /// Null, or one number for each row of the weight.
+  TensorValue bias;
+  /// Null, or what the product adds that is no bias.
+  TensorValue addend;
+  double alpha = 1, beta = 1;
+  /// The ops after the product that the fused op also stands for.
+  llvm::SmallVector<TorchOp> epilogue;
+};
+
+} // namespace husk
+
+#endif // HUSK_LIB_DIALECT_HUSK_TRANSFORMS_PRODUCT_H

@@ -1,0 +1,54 @@
+// Outlines the computation of a weight's codes and planes.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_LIB_DIALECT_HUSK_TRANSFORMS_RECIPE_H
+#define HUSK_LIB_DIALECT_HUSK_TRANSFORMS_RECIPE_H
+
+#include "FormFinder.h"
+
+namespace husk {
+
+/// A quantized matrix, and the op that uses it.
+struct Weight {
+  /// Sets `obstacle` if no kernel suits `user`, whose activations, or results,
+  /// are of `type`.
+  void findObstacle(TensorType type);
+
+  TorchOp user;
+  /// If not empty, why no fused op can stand for `user`.
+  std::string obstacle;
+
+  /// The matrix, perhaps with leading sizes of one.
+  TensorValue value;
+  /// Whether `value` is `columns` by `rows`.
+  bool isTransposed = false;
+  int64_t rows = 0, columns = 0;
+  /// Null, or what each of the `rows`, or all of them, is multiplied by.
+  TensorValue scale;
+  /// If not null, `value` is in PyTorch's own packing of 4-bit codes, and this
+  /// is groups by rows by scale and offset.
+  TensorValue int4Planes;
+};
+
+/// The parts of a `husk.pack`.
+struct Recipe {
+  static Recipe outline(const Weight &weight, const Aliasing &aliasing);
+
+  /// The op that has most to do with what the runtime has found.
+  Culprit blame(ObstacleAttr measured) const;
+
+  /// If not empty, why the weight cannot be computed ahead. Then the other
+  /// fields are empty.
+  std::string obstacle;
+  /// In no module yet, and without a name of its own.
+  mlir::OwningOpRef<mlir::func::FuncOp> function;
+  llvm::SmallVector<mlir::Value> sources;
+  llvm::SmallVector<llvm::StringRef> planes;
+  /// The ops that `function` has copies of.
+  llvm::SmallVector<mlir::Operation *> ops;
+  decltype(FormFinder::culprits) culprits;
+};
+
+} // namespace husk
+
+#endif // HUSK_LIB_DIALECT_HUSK_TRANSFORMS_RECIPE_H

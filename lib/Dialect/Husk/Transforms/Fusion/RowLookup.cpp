@@ -1,0 +1,68 @@
+// An embedding, or some other choice of a quantized weight's rows.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "RowLookup.h"
+
+using namespace mlir;
+using namespace husk;
+
+static TensorValue findIndices(TorchOp op) {
+  if (op.getSchema() == "aten::embedding")
+    return op.getTensor(1);
+  if (op.getSchema() == "aten::index_select" && getNumber(op, 1) == 0 &&
+      op.getTensor(2) && op.getTensor(2).getType().getRank() == 1)
+    return op.getTensor(2);
+  if (op.getSchema() != "aten::index.Tensor" || op.getNumOperands() != 2)
+    return {};
+  auto list = cast<ArrayAttr>(op.getArguments()[1]);
+  return isa<OperandAttr>(list[0]) ? dyn_cast<TensorValue>(op.getOperand(1))
+                                   : TensorValue();
+}
+
+std::optional<RowLookup> RowLookup::match(TorchOp op,
+                                          const Provenance &provenance) {
+  TensorValue indices = findIndices(op), value = op.getTensor(0);
+  if (!indices || !value || value.getType().getRank() != 2 || op.getRaw() ||
+      !value.getType().getElementType().isFloat() || !value.getDefiningOp())
+    return std::nullopt;
+  Type index = indices.getType().getElementType();
+  Origin origin = provenance.get(value);
+  // A mask is made of integers too, but has no scale and no table.
+  bool isMask = !origin.usesFloats && !isOneOf(op, {"aten::embedding"});
+  if ((!index.isSignlessInteger(64) && !index.isSignlessInteger(32)) ||
+      !origin.isQuantizedWeight(/*allowArgument=*/true) || isMask ||
+      2 * origin.information < getNumElements(value))
+    return std::nullopt;
+
+  RowLookup lookup;
+  lookup.indices = indices;
+  Weight &weight = lookup.weight;
+  weight.user = op;
+  weight.value = value;
+  weight.rows = getShape(value)[0];
+  weight.columns = getShape(value)[1];
+  weight.findObstacle(value.getType());
+  // Indexing orders its result as the indices and the weight are ordered.
+  if (weight.obstacle.empty() &&
+      !cast<husk::TensorType>(op.getResult(0).getType()).isContiguous())
+    weight.obstacle = "the rows are not contiguous; use torch.embedding";
+  return lookup;
+}
+
+void RowLookup::replace(Value packed) const {
+  TorchOp op = weight.user;
+  TorchBuilder builder(op.getLoc(), op);
+  auto type = cast<husk::TensorType>(op.getResult(0).getType());
+  Value result = DequantRowsOp::create(
+      builder, type, builder.convert(indices, builder.getI64Type()), packed);
+  op.getResult(0).replaceAllUsesWith(result);
+
+  // The old op stays to raise PyTorch's own error for a bad index. It gets a
+  // weight of one column that takes no memory.
+  op.setOperand(0, builder.expand(builder.scalar(0), {weight.rows, 1}));
+  SmallVector<int64_t> shape(type.getShape());
+  shape.back() = 1;
+  op.getResult(0).setType(
+      husk::TensorType::get(shape, builder.getF32Type()).getView(shape));
+  op.setOrdered(true);
+}

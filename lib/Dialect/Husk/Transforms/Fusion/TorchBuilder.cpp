@@ -1,0 +1,152 @@
+// Builds and inspects calls of PyTorch's operators.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "TorchBuilder.h"
+#include "mlir/Dialect/Traits.h"
+
+using namespace mlir;
+using namespace husk;
+
+TorchOp TorchBuilder::create(StringRef schema, ArrayRef<OpFoldResult> arguments,
+                             TypeRange results) {
+  SmallVector<Attribute> places;
+  SmallVector<Value> operands;
+  for (OpFoldResult argument : arguments) {
+    auto operand = dyn_cast<Value>(argument);
+    places.push_back(operand ? getAttr<OperandAttr>()
+                             : cast<Attribute>(argument));
+    if (operand)
+      operands.push_back(operand);
+  }
+  return TorchOp::create(*this, results, schema, getArrayAttr(places),
+                         operands);
+}
+
+void TorchBuilder::write(StringRef schema, ArrayRef<OpFoldResult> arguments) {
+  create(schema, arguments, {}).setWrites({0});
+}
+
+TensorValue TorchBuilder::call(StringRef schema,
+                               ArrayRef<OpFoldResult> arguments,
+                               husk::TensorType type, bool isView) {
+  TorchOp op = create(schema, arguments, type);
+  if (isView)
+    op.setAliases({0});
+  return cast<TensorValue>(op.getResult(0));
+}
+
+TensorValue TorchBuilder::convert(TensorValue tensor, Type elementType) {
+  husk::TensorType type = tensor.getType();
+  if (type.getElementType() == elementType)
+    return tensor;
+  auto converted = husk::TensorType::get(type.getShape(), elementType);
+  return call("aten::_to_copy", {tensor, TypeAttr::get(elementType)},
+              type.isContiguous() ? converted
+                                  : converted.getView(type.getShape()));
+}
+
+TensorValue TorchBuilder::expand(TensorValue tensor, ArrayRef<int64_t> shape) {
+  if (tensor.getType().getShape() == shape)
+    return tensor;
+  return call("aten::expand", {tensor, getI64ArrayAttr(shape)},
+              tensor.getType().getView(shape), /*isView=*/true);
+}
+
+TensorValue TorchBuilder::reshape(TensorValue tensor, ArrayRef<int64_t> shape) {
+  if (tensor.getType().getShape() == shape)
+    return tensor;
+  return call("aten::reshape", {tensor, getI64ArrayAttr(shape)},
+              tensor.getType().getView(shape), /*isView=*/true);
+}
+
+TensorValue TorchBuilder::select(TensorValue tensor, int64_t dim,
+                                 int64_t index) {
+  SmallVector<int64_t> shape(getShape(tensor));
+  shape.erase(shape.begin() + dim);
+  return call("aten::select.int",
+              {tensor, getI64IntegerAttr(dim), getI64IntegerAttr(index)},
+              tensor.getType().getView(shape), /*isView=*/true);
+}
+
+TensorValue TorchBuilder::transpose(TensorValue matrix) {
+  SmallVector<int64_t> shape(matrix.getType().getShape());
+  std::swap(shape.end()[-1], shape.end()[-2]);
+  return call("aten::transpose.int",
+              {matrix, getI64IntegerAttr(-1), getI64IntegerAttr(-2)},
+              matrix.getType().getView(shape), /*isView=*/true);
+}
+
+TensorValue TorchBuilder::scalar(double value) {
+  return call("aten::scalar_tensor",
+              {getF64FloatAttr(value), TypeAttr::get(getF32Type())},
+              husk::TensorType::get({}, getF32Type()));
+}
+
+static SmallVector<int64_t> broadcast(ArrayRef<int64_t> lhs,
+                                      ArrayRef<int64_t> rhs) {
+  SmallVector<int64_t> shape;
+  OpTrait::util::getBroadcastedShape(lhs, rhs, shape);
+  return shape;
+}
+
+TensorValue TorchBuilder::arithmetic(StringRef schema, TensorValue lhs,
+                                     TensorValue rhs) {
+  lhs = convert(lhs, getF32Type());
+  rhs = convert(rhs, getF32Type());
+  return call(schema, {lhs, rhs},
+              lhs.getType().getView(broadcast(getShape(lhs), getShape(rhs))));
+}
+
+TensorValue TorchBuilder::where(TensorValue condition, TensorValue lhs,
+                                TensorValue rhs) {
+  lhs = convert(lhs, getF32Type());
+  rhs = convert(rhs, getF32Type());
+  return call(
+      "aten::where.self", {condition, lhs, rhs},
+      lhs.getType().getView(broadcast(
+          getShape(condition), broadcast(getShape(lhs), getShape(rhs)))));
+}
+
+bool husk::keepsElementOrder(TorchOp op) {
+  // `view.dtype` shares the name of `view`, but reads the bytes anew.
+  return op.getNumResults() == 1 && op.getTensor(0) && !op.getRaw() &&
+         op.getSchema() != "aten::view.dtype" &&
+         llvm::is_contained<StringRef>(
+             {"aten::view", "aten::_unsafe_view", "aten::reshape",
+              "aten::_reshape_alias", "aten::squeeze", "aten::unsqueeze",
+              "aten::alias", "aten::detach", "aten::clone"},
+             op.getOperatorName());
+}
+
+bool husk::isTranspose(TorchOp op) {
+  TensorValue source = op.getTensor(0);
+  if (!source || source.getType().getRank() != 2 || op.getRaw())
+    return false;
+  auto isOdd = [](Attribute dim) {
+    auto integer = dyn_cast<IntegerAttr>(dim);
+    return integer && integer.getValue()[0];
+  };
+  ArrayRef<Attribute> arguments = op.getArguments().getValue();
+  if (op.getSchema() == "aten::transpose.int" && arguments.size() == 3)
+    return isOdd(arguments[1]) != isOdd(arguments[2]);
+  if (op.getSchema() == "aten::permute" && arguments.size() == 2) {
+    auto order = dyn_cast<ArrayAttr>(arguments[1]);
+    return order && order.size() == 2 && isOdd(order[0]);
+  }
+  return op.getSchema() == "aten::t";
+}
+
+std::optional<double> husk::getNumber(TorchOp op, unsigned position,
+                                      std::optional<double> absent) {
+  OpFoldResult argument = op.getArgument(position);
+  if (!argument)
+    return absent;
+  auto constant = dyn_cast<Attribute>(argument);
+  if (auto flag = dyn_cast_if_present<BoolAttr>(constant))
+    return flag.getValue();
+  if (auto integer = dyn_cast_if_present<IntegerAttr>(constant))
+    return static_cast<double>(integer.getInt());
+  if (auto real = dyn_cast_if_present<FloatAttr>(constant))
+    return real.getValueAsDouble();
+  return std::nullopt;
+}

@@ -1,0 +1,27 @@
+// Registers what Husk's tools have in common.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "husk/InitAll.h"
+#include "husk/Conversion/Passes.h"
+#include "husk/Dialect/Husk/IR/HuskOps.h"
+#include "husk/Dialect/Husk/Transforms/Passes.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/UB/IR/UBOps.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+
+void husk::registerDialects(DialectRegistry &registry) {
+  registry.insert<HuskDialect, arith::ArithDialect, func::FuncDialect,
+                  LLVM::LLVMDialect, memref::MemRefDialect, scf::SCFDialect,
+                  ub::UBDialect, vector::VectorDialect>();
+}
+
+void husk::registerPasses() {
+  registerHuskTransformPasses();
+  registerHuskConversionPasses();
+  registerHuskPipelines();
+}
