@@ -1,0 +1,27 @@
+// The passes that lower fused ops to generated kernels.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+include "mlir/Pass/PassBase.td"
+
+def ConvertHuskToCPUPass : Pass<"husk-to-cpu", "::mlir::ModuleOp"> {
+  let summary = "Generate a vectorized kernel for each husk.dequant_matmul";
+  let description = [{
+    Each product whose weight has a layout becomes two `husk.launch` ops: one
+    prepares the activations, and one multiplies. A `husk.dequant_rows` becomes
+    one launch. The kernels go into the nested module `@kernels`, in the `vector`,
+    `scf`, `arith` and `memref` dialects. Sizes are arguments, so all products of
+    one layout and dtype share them.
+
+    A product whose weight has not been measured yet is left as it is.
+  }];
+  let options = [
+    Option<"cpu", "cpu", "std::string", [{"native"}],
+           "LLVM's name for the processor to generate code for">,
+    Option<"precision", "precision", "::husk::Precision",
+           "::husk::Precision::Default", "How kernels treat activations",
+           "::husk::getPrecisionValues()">];
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::memref::MemRefDialect",
+    "::mlir::scf::SCFDialect", "::mlir::vector::VectorDialect",
+    "::mlir::LLVM::LLVMDialect"];
+}

@@ -1,0 +1,245 @@
+// Generates the inner loops of a dequant-matmul: one block of a tile.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "BlockProduct.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+using namespace husk;
+
+static constexpr int64_t kStepColumns = PackedLayout::kStepColumns;
+/// How far ahead of its reads a single row prefetches each panel, in bytes.
+static constexpr int64_t kPrefetchDistance = 1024;
+
+static Type getElementType(Builder &b, Operand operand) {
+  if (operand == Operand::Floats)
+    return b.getF32Type();
+  return b.getIntegerType(32 / getColumnsPerLane(operand));
+}
+
+/// A register of them.
+Expr BlockProduct::zeros(Type element) {
+  int64_t count = lanes * 32 / element.getIntOrFloatBitWidth();
+  return b.constant(VectorType::get(count, element), 0);
+}
+
+Expr BlockProduct::getStagedPosition(Operand operand, const Strip &strip,
+                                     Expr step, int64_t column) const {
+  int64_t words = PackedLayout::kPanelRows / getColumnsPerLane(operand);
+  return step * (kStepColumns * words) + (column * words + strip.firstRow);
+}
+
+Expr BlockProduct::getSumPosition(const TileBlock &at, size_t strip,
+                                  int64_t row) const {
+  return at.sums + static_cast<int64_t>(row * at.strips.size() + strip) * lanes;
+}
+
+void BlockProduct::decode(Operand operand, ArrayRef<Strip> strips,
+                          Expr staged) {
+  int64_t numSteps = layout.getBlockColumns() / kStepColumns;
+  b.loop(b.index(0), b.index(numSteps), 1, [&](Expr step) {
+    // All loads come before the first store, which might overwrite them for all
+    // that CSE knows.
+    SmallVector<std::pair<Expr, Expr>> decoded;
+    for (int64_t column = 0; column < kStepColumns;
+         column += getColumnsPerLane(operand)) {
+      for (const Strip &strip : strips) {
+        Expr weights = decoder.load(operand, strip, step, column);
+        // Words have room for the base, which spares each row a correction.
+        if (operand == Operand::Words) {
+          Expr base = decoder.loadBase(strip);
+          weights = weights * layout.spacing +
+                    ((base & 0xFFFF) | base << 16).bitcast(b.getI16Type());
+        }
+        decoded.emplace_back(weights,
+                             getStagedPosition(operand, strip, step, column));
+      }
+    }
+    for (auto [weights, position] : decoded)
+      b.store(weights.bitcast(b.getI32Type()), stage, staged + position);
+  });
+}
+
+Expr BlockProduct::loadWeights(const TileBlock &at, const Strip &strip,
+                               Expr step, int64_t column) {
+  if (!at.staged)
+    return decoder.load(at.operand, strip, step, column);
+  Expr position = getStagedPosition(at.operand, strip, step, column);
+  return b.load(stage, at.staged + position, lanes)
+      .bitcast(getElementType(b, at.operand));
+}
+
+Expr BlockProduct::loadActivations(const TileBlock &at, int64_t row,
+                                   int64_t digit, Expr step, int64_t column) {
+  int64_t columnsPerWord = getColumnsPerLane(at.operand);
+  bool isFloat = at.operand == Operand::Floats;
+  Expr first = isFloat ? scratch.getFloats(at.record)
+                       : scratch.getHeader(at.record, at.pass);
+  int64_t start =
+      isFloat ? row * layout.getBlockColumns()
+              : row * scratch.getPassWords() + scratch.getDigitsStart(digit);
+  Expr word = first + step * (kStepColumns / columnsPerWord) +
+              (start + column / columnsPerWord);
+  return b.splat(b.load(scratch.buffer, word), lanes)
+      .bitcast(getElementType(b, at.operand));
+}
+
+Expr BlockProduct::loadField(const TileBlock &at, int64_t row,
+                             Scratch::Field field) {
+  return b.load(scratch.buffer, scratch.getHeader(at.record, at.pass) +
+                                    (row * scratch.getPassWords() + field));
+}
+
+/// Adds to each lane of `sum` the products of the narrower lanes that it spans.
+Expr BlockProduct::dot(const DotInstruction &instruction, Expr sum, Expr codes,
+                       Expr activations) {
+  Type type = sum.getType(), wide = cast<VectorType>(type).getElementType();
+  if (!instruction) {
+    Expr factor = codes.convert(wide);
+    auto products =
+        vector::DeinterleaveOp::create(b, factor * activations.convert(wide));
+    return sum + (b.wrap(products.getRes1()) + b.wrap(products.getRes2()));
+  }
+  if (instruction.accumulates)
+    return b.callIntrinsic(instruction.intrinsic, type,
+                           {sum, codes, activations});
+  return sum +
+         b.callIntrinsic(instruction.intrinsic, type, {codes, activations});
+}
+
+Expr BlockProduct::multiplyAdd(Operand operand, Expr sum, Expr weights,
+                               Expr activations) {
+  if (operand == Operand::Floats)
+    return b.fma(weights, activations, sum);
+  if (operand == Operand::Bytes)
+    return dot(spec.unit.byteDot, sum, weights, activations);
+  if (!spec.needsFineTable())
+    return dot(spec.unit.wordDot, sum, weights, activations);
+  Expr pair =
+      dot(spec.unit.wordDot, zeros(b.getI32Type()), weights, activations);
+  return sum + pair.convert(b.getF32Type());
+}
+
+/// Carries `initial`, a sum for each strip, row and digit, through the steps of
+/// a block. They stay a loop: unrolled, LLVM finishes one strip after the other
+/// and spills the activations.
+Exprs BlockProduct::sumProducts(const TileBlock &at, ArrayRef<Strip> strips,
+                                const Exprs &initial) {
+  // Step by step, since a whole block of wide codes is more lines than a core
+  // can have on their way.
+  auto prefetch = [&](Expr start, int64_t bytes) {
+    for (const Strip &strip : strips)
+      if (!at.staged && strip.firstRow == 0)
+        decoder.prefetch(strip.codes + start + kPrefetchDistance, bytes);
+  };
+  if (layout.group)
+    prefetch(b.index(-layout.getCodesStart()), layout.getCodesStart());
+  auto addStep = [&](Expr step, Exprs parts) {
+    prefetch(step * layout.getStepBytes(), layout.getStepBytes());
+    for (int64_t column = 0; column < kStepColumns;
+         column += getColumnsPerLane(at.operand)) {
+      Expr *part = parts.begin();
+      for (const Strip &strip : strips) {
+        Expr weights = loadWeights(at, strip, step, column);
+        for (int64_t row = 0; row < at.rows; ++row)
+          for (int64_t digit = 0; digit < spec.getDigits(at.operand);
+               ++digit, ++part)
+            *part = multiplyAdd(at.operand, *part, weights,
+                                loadActivations(at, row, digit, step, column));
+      }
+    }
+    return parts;
+  };
+  int64_t numSteps = layout.getBlockColumns() / kStepColumns;
+  return b.loop(b.index(0), b.index(numSteps), 1, initial, addStep);
+}
+
+void BlockProduct::addFloats(const TileBlock &at) {
+  Exprs positions, parts;
+  for (size_t strip = 0; strip < at.strips.size(); ++strip) {
+    for (int64_t row = 0; row < at.rows; ++row) {
+      positions.push_back(getSumPosition(at, strip, row));
+      parts.push_back(
+          b.load(sums, positions.back(), lanes).bitcast(b.getF32Type()));
+    }
+  }
+  parts = sumProducts(at, at.strips, parts);
+  for (auto [part, position] : llvm::zip(parts, positions))
+    b.store(part.bitcast(b.getI32Type()), sums, position);
+}
+
+/// The sum in 32-bit lanes of `parts`, which are those of each digit.
+Expr BlockProduct::joinDigits(ArrayRef<Expr> parts) {
+  if (cast<VectorType>(parts[0].getType()).getNumElements() == lanes)
+    return parts.size() == 1 ? parts[0] : parts[0] + (parts[1] << 8);
+  Expr sum = zeros(b.getI32Type());
+  for (auto [digit, part] : llvm::enumerate(parts))
+    sum = dot(spec.unit.wordDot, sum, part, part.like(digit ? 256.0 : 1.0));
+  return sum;
+}
+
+/// Adds to `sum`, which is as it is stored, what `products` are worth.
+Expr BlockProduct::rescale(const TileBlock &at, const Strip &strip, int64_t row,
+                           Expr products, Expr sum) {
+  Type f32 = b.getF32Type();
+  auto broadcast = [&](Scratch::Field field) {
+    return b.splat(loadField(at, row, field), lanes);
+  };
+  // In integers, a large activation that meets a weight of zero cancels fully.
+  bool hasBase = at.staged && at.operand == Operand::Words;
+  if (layout.coding == Coding::Integer && !hasBase)
+    products = products * layout.spacing +
+               decoder.loadBase(strip) * broadcast(Scratch::Sum);
+  if (spec.isIntegerProduct())
+    return sum + products;
+
+  Expr scale = decoder.loadPlane(strip, Scale);
+  Expr offset = decoder.loadPlane(strip, Offset);
+  if (Expr zero =
+          layout.hasIntegerZero() ? Expr() : decoder.loadPlane(strip, Zero))
+    offset = (offset ? offset : zero.like(0.0)) - (scale ? zero * scale : zero);
+  Expr unit = broadcast(Scratch::Unit).bitcast(f32);
+  if (Expr tableUnit = decoder.getTableUnit())
+    unit = unit * b.splat(tableUnit, lanes);
+  sum = b.fma(products.convert(f32), scale ? unit * scale : unit,
+              sum.bitcast(f32));
+  if (offset)
+    sum = b.fma(offset, broadcast(Scratch::ScaledSum).bitcast(f32), sum);
+  return sum.bitcast(b.getI32Type());
+}
+
+void BlockProduct::addIntegers(const TileBlock &at) {
+  Type element = b.getI32Type();
+  if (at.operand == Operand::Bytes && !spec.unit.byteDot.accumulates)
+    element = b.getI16Type();
+  else if (spec.needsFineTable())
+    element = b.getF32Type();
+
+  // As many strips at a time as leave half of the registers for operands.
+  int64_t digits = spec.getDigits(at.operand);
+  size_t batch =
+      std::max<int64_t>(1, spec.unit.registers / 2 / (at.rows * digits));
+  for (size_t first = 0; first < at.strips.size(); first += batch) {
+    ArrayRef<Strip> strips =
+        ArrayRef(at.strips).drop_front(first).take_front(batch);
+    Exprs parts = sumProducts(
+        at, strips, Exprs(strips.size() * at.rows * digits, zeros(element)));
+    const Expr *part = parts.begin();
+    SmallVector<std::pair<Expr, Expr>> updated;
+    for (auto [number, strip] : llvm::enumerate(strips)) {
+      for (int64_t row = 0; row < at.rows; ++row, part += digits) {
+        Expr position = getSumPosition(at, first + number, row);
+        Expr products = joinDigits(ArrayRef(part, digits));
+        updated.emplace_back(
+            rescale(at, strip, row, products, b.load(sums, position, lanes)),
+            position);
+      }
+    }
+    for (auto [sum, position] : updated)
+      b.store(sum, sums, position);
+  }
+}
+
+void BlockProduct::add(const TileBlock &at) {
+  at.operand == Operand::Floats ? addFloats(at) : addIntegers(at);
+}

@@ -1,0 +1,86 @@
+// Generates the inner loops of a dequant-matmul: one block of a tile.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_LIB_CONVERSION_HUSKTOCPU_BLOCKPRODUCT_H
+#define HUSK_LIB_CONVERSION_HUSKTOCPU_BLOCKPRODUCT_H
+
+#include "Scratch.h"
+
+namespace husk {
+
+/// The columns of one block, for some rows of the input and some strips.
+struct TileBlock {
+  Operand operand = Operand::Floats;
+  int64_t rows = 0;
+  /// The record of the first row, and for integers its pass.
+  Expr record, pass;
+  /// The strips of one panel or of several, in order.
+  llvm::SmallVector<Strip> strips;
+  /// Where the block is in the stage. Null if it is to be decoded on the way.
+  Expr staged;
+  /// Where the first row's sums are. Each row has one for each row of `strips`.
+  Expr sums;
+};
+
+/// Multiplies with one output to a lane. Within a block,
+///
+///     sum(x * w) = scale * unit * sum(integer * code)
+///                  + (offset - zero * scale) * sum(x)
+///
+/// so the inner loop is integer dot products alone. The sums of the blocks so
+/// far stay in memory, which leaves the registers to that loop.
+class BlockProduct {
+public:
+  /// `sums` and `stage` are buffers of words. The second holds decoded weights.
+  BlockProduct(KernelBuilder &b, const KernelSpec &spec, Decoder &decoder,
+               const Scratch &scratch, Expr sums, Expr stage)
+      : b(b), spec(spec), layout(spec.layout), lanes(spec.unit.lanes),
+        decoder(decoder), scratch(scratch), sums(sums), stage(stage) {}
+
+  /// The room that a block takes in the stage.
+  int64_t getStagedWords(Operand operand) const {
+    return layout.getBlockColumns() * PackedLayout::kPanelRows /
+           getColumnsPerLane(operand);
+  }
+  /// Decodes the block of `strips` into the stage, from word `staged` on.
+  void decode(Operand operand, llvm::ArrayRef<Strip> strips, Expr staged);
+
+  /// Adds the products of `at` to its sums.
+  void add(const TileBlock &at);
+
+  /// A word of the header of one of the rows of `at`.
+  Expr loadField(const TileBlock &at, int64_t row, Scratch::Field field);
+
+private:
+  Exprs sumProducts(const TileBlock &at, llvm::ArrayRef<Strip> strips,
+                    const Exprs &initial);
+  Expr multiplyAdd(Operand operand, Expr sum, Expr weights, Expr activations);
+  Expr dot(const DotInstruction &instruction, Expr sum, Expr codes,
+           Expr activations);
+  Expr joinDigits(llvm::ArrayRef<Expr> parts);
+  Expr rescale(const TileBlock &at, const Strip &strip, int64_t row,
+               Expr products, Expr sum);
+  void addFloats(const TileBlock &at);
+  void addIntegers(const TileBlock &at);
+
+  Expr getStagedPosition(Operand operand, const Strip &strip, Expr step,
+                         int64_t column) const;
+  Expr getSumPosition(const TileBlock &at, size_t strip, int64_t row) const;
+  Expr loadWeights(const TileBlock &at, const Strip &strip, Expr step,
+                   int64_t column);
+  Expr loadActivations(const TileBlock &at, int64_t row, int64_t digit,
+                       Expr step, int64_t column);
+  Expr zeros(mlir::Type element);
+
+  KernelBuilder &b;
+  const KernelSpec &spec;
+  const PackedLayout &layout;
+  int64_t lanes;
+  Decoder &decoder;
+  const Scratch &scratch;
+  Expr sums, stage;
+};
+
+} // namespace husk
+
+#endif // HUSK_LIB_CONVERSION_HUSKTOCPU_BLOCKPRODUCT_H

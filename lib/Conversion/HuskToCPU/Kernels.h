@@ -1,0 +1,92 @@
+// The kernels that read a packed weight, and what they are specialized on.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_LIB_CONVERSION_HUSKTOCPU_KERNELS_H
+#define HUSK_LIB_CONVERSION_HUSKTOCPU_KERNELS_H
+
+#include "KernelBuilder.h"
+#include "husk/Conversion/Precision.h"
+#include "husk/Support/PackedLayout.h"
+
+namespace husk {
+
+/// The form in which weights and activations meet. Its number is how many
+/// columns share a 32-bit lane.
+enum class Operand : uint8_t { Floats = 1, Words = 2, Bytes = 4 };
+
+constexpr int64_t getColumnsPerLane(Operand operand) {
+  return static_cast<int64_t>(operand);
+}
+
+/// All that a kernel is specialized on.
+struct KernelSpec {
+  PackedLayout layout;
+  /// A float type, or i8 for a product that is exact in i32.
+  mlir::Type activation;
+  VectorUnit unit;
+  Precision precision = Precision::Default;
+
+  bool isIntegerProduct() const { return activation.isInteger(); }
+
+  /// The fastest operand that is accurate enough: for a single row, which
+  /// decodes as it goes, or for tiles of rows, which share decoded weights.
+  Operand getOperand(bool isSingleRow) const {
+    if (isIntegerProduct())
+      return Operand::Words;
+    if (precision == Precision::Exact)
+      return Operand::Floats;
+    if (layout.coding == Coding::Table)
+      return unit.wordDot && !unit.byteLookup.empty() &&
+                     (isSingleRow || !needsFineTable())
+                 ? Operand::Words
+                 : Operand::Floats;
+    if (layout.coding != Coding::Integer)
+      return Operand::Floats;
+    // Two digits take as many multiplications as words, and twice the sums, but
+    // half the decoding.
+    if (layout.isNarrow() && unit.byteDot &&
+        (isSingleRow || precision == Precision::Fast || !unit.wordDot))
+      return Operand::Bytes;
+    return unit.wordDot ? Operand::Words : Operand::Floats;
+  }
+
+  /// The vectors of `operand` that an activation is spread over. As bytes, it
+  /// is signed digits in base 256.
+  int64_t getDigits(Operand operand) const {
+    return operand == Operand::Bytes && precision != Precision::Fast ? 2 : 1;
+  }
+
+  /// Whether a table must be rounded to 16 bits, so that its products have to
+  /// be summed as floats. Otherwise 12 bits do, and a block sums in an i32.
+  bool needsFineTable() const {
+    return layout.coding == Coding::Table && activation.isF32() &&
+           precision != Precision::Fast;
+  }
+
+  /// The most rows of the input that are multiplied at once: a power of two
+  /// whose sums take half of the registers.
+  int64_t getTileRows() const {
+    int64_t strips = PackedLayout::kPanelRows / unit.lanes;
+    return std::min<int64_t>(8, unit.registers / 2 / strips);
+  }
+};
+
+/// Adds the kernel `(first row, end row, M, K, input, weight, scratch)`. It
+/// reads the weight only for its order and its factors.
+void generatePrepareKernel(mlir::ModuleOp module, llvm::StringRef name,
+                           const KernelSpec &spec);
+
+/// Adds the kernel
+/// `(first panel, end panel, M, N, K, has bias, scratch, weight, bias,
+/// output)`.
+void generateMultiplyKernel(mlir::ModuleOp module, llvm::StringRef name,
+                            const KernelSpec &spec);
+
+/// Adds the kernel `(first index, end index, N, K, indices, weight, output)`,
+/// which writes rows of the weight as `spec.activation`.
+void generateRowsKernel(mlir::ModuleOp module, llvm::StringRef name,
+                        const KernelSpec &spec);
+
+} // namespace husk
+
+#endif // HUSK_LIB_CONVERSION_HUSKTOCPU_KERNELS_H

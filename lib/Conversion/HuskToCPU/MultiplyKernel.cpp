@@ -1,0 +1,225 @@
+// Generates the kernel that multiplies prepared activations by a packed weight.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "BlockProduct.h"
+
+using namespace mlir;
+using namespace husk;
+
+static constexpr int64_t kPanelRows = PackedLayout::kPanelRows;
+/// The panels that a single row is multiplied by at once.
+static constexpr int64_t kStreams = 2;
+/// The decoded weights that are kept at a time, and the rows of the input that
+/// share them. With their sums, they fit in a first-level cache of 32 KB.
+static constexpr int64_t kStageWords = 4096;
+static constexpr int64_t kSweepRows = 64;
+
+namespace {
+
+/// A single row is limited by memory, so it decodes in registers as it reads.
+/// Several rows are limited by arithmetic. So a piece of a panel is decoded
+/// once, into the stage, and then multiplied by tiles of a few rows each.
+class MultiplyKernel {
+public:
+  MultiplyKernel(KernelBuilder &b, const KernelSpec &spec)
+      : b(b), spec(spec), begin(b.argument(0)), end(b.argument(1)),
+        numRows(b.argument(2)), numOutputs(b.argument(3)),
+        hasBias(b.argument(5)), bias(b.argument(8)), output(b.argument(9)),
+        blocks(b, spec.layout, b.argument(4)),
+        scratch(b, spec, blocks, b.argument(6), numRows),
+        decoder(b, spec, blocks, b.argument(7)),
+        sums(b.allocate(kSweepRows * kPanelRows)),
+        product(b, spec, decoder, scratch, sums, b.allocate(kStageWords)) {}
+
+  void generate();
+
+private:
+  /// Some blocks of a panel, which are in the stage.
+  struct Piece {
+    Expr panel, first, end;
+  };
+
+  void multiplyOneRow(Operand operand, Expr row);
+  void multiplySweep(Operand operand, Expr firstRow);
+  void multiplyTile(Operand operand, const Piece &piece, Expr tileStart,
+                    Expr firstRow);
+  void addBlocks(Operand operand, Expr first, Expr last,
+                 function_ref<TileBlock(Expr block)> locate);
+  void clear(Expr runs);
+  void finish(Expr panel, Expr firstRow, Expr rows, Expr firstRun);
+
+  int64_t getPieceBlocks(Operand operand) const {
+    return kStageWords / product.getStagedWords(operand);
+  }
+
+  KernelBuilder &b;
+  const KernelSpec &spec;
+  Expr begin, end, numRows, numOutputs, hasBias, bias, output;
+  Blocks blocks;
+  Scratch scratch;
+  Decoder decoder;
+  /// The sums so far, in runs of a panel's outputs.
+  Expr sums;
+  BlockProduct product;
+};
+
+} // namespace
+
+void MultiplyKernel::clear(Expr runs) {
+  b.loop(b.index(0), runs, 1, [&](Expr run) {
+    b.store(b.words(SmallVector<int32_t>(kPanelRows, 0)), sums,
+            run * kPanelRows);
+  });
+}
+
+/// Adds the bias to `rows` runs of the sums, and stores them as outputs of
+/// `panel`.
+void MultiplyKernel::finish(Expr panel, Expr firstRow, Expr rows,
+                            Expr firstRun) {
+  Type f32 = b.getF32Type();
+  Expr firstOutput = panel * kPanelRows, valid = numOutputs - firstOutput;
+  Expr addend;
+  if (!spec.isIntegerProduct())
+    addend = b.branch(
+        b.index(0) < hasBias,
+        [&] {
+          return Exprs{b.widen(b.load(bias, firstOutput, kPanelRows, valid),
+                               spec.activation)};
+        },
+        [&] {
+          return Exprs{b.constant(VectorType::get(kPanelRows, f32), 0)};
+        })[0];
+  b.loop(b.index(0), rows, 1, [&](Expr row) {
+    Expr sum = b.load(sums, (firstRun + row) * kPanelRows, kPanelRows);
+    if (addend)
+      sum = b.narrow(sum.bitcast(f32) + addend, spec.activation);
+    b.store(sum, output, (firstRow + row) * numOutputs + firstOutput, valid);
+  });
+}
+
+/// Multiplies the blocks from `first` to `last`. Integers go through each pass
+/// that any of the rows needs, so outliers cost no branch and no other code.
+void MultiplyKernel::addBlocks(Operand operand, Expr first, Expr last,
+                               function_ref<TileBlock(Expr)> locate) {
+  if (operand == Operand::Floats)
+    return b.loop(first, last, 1,
+                  [&](Expr block) { product.add(locate(block)); });
+  static_assert(Scratch::kPasses == 2);
+  b.walk(first * 2, last * 2, [&](Expr position) {
+    TileBlock at = locate(position >> 1);
+    at.pass = position & 1;
+    Expr advance = product.loadField(at, 0, Scratch::Advance);
+    for (int64_t row = 1; row < at.rows; ++row)
+      advance = advance.min(product.loadField(at, row, Scratch::Advance));
+    product.add(at);
+    return position + advance.convert(b.getIndexType());
+  });
+}
+
+/// A core reads several streams faster than one. So this cuts the range into
+/// parts, and walks them all at once.
+void MultiplyKernel::multiplyOneRow(Operand operand, Expr row) {
+  Expr zero = b.index(0), length = (end - begin).ceilDiv(kStreams);
+  Expr tileStart = scratch.getTileStart(row);
+  // Only floats serve a row that has others beside it.
+  Scratch::Tile tile = operand == Operand::Floats
+                           ? scratch.getTile(tileStart)
+                           : Scratch::Tile{zero, b.index(1)};
+  b.loop(begin, begin + length, 1, [&](Expr first) {
+    // A part that has run out repeats the last panel.
+    auto getPanel = [&](Expr part) {
+      return (first + part * length).min(end + -1);
+    };
+    clear(b.index(kStreams));
+    addBlocks(operand, zero, blocks.count, [&](Expr block) {
+      TileBlock at{operand, 1,   tile.getRecord(block, row - tileStart), {}, {},
+                   {},      zero};
+      for (int64_t part = 0; part < kStreams; ++part)
+        at.strips.append(decoder.getStrips(getPanel(b.index(part)), block));
+      return at;
+    });
+    b.loop(zero, b.index(kStreams), 1,
+           [&](Expr part) { finish(getPanel(part), row, b.index(1), part); });
+  });
+}
+
+/// `firstRow` is that of the sweep.
+void MultiplyKernel::multiplyTile(Operand operand, const Piece &piece,
+                                  Expr tileStart, Expr firstRow) {
+  // The last tile may be short. It is done in parts, one for each binary digit
+  // of its height.
+  Scratch::Tile tile = scratch.getTile(tileStart);
+  for (int64_t rows = spec.getTileRows(); rows > 0; rows /= 2) {
+    b.when(b.index(0) < (tile.rows & rows), [&] {
+      Expr row = tile.rows & ~(2 * rows - 1);
+      addBlocks(operand, piece.first, piece.end, [&](Expr block) {
+        TileBlock at{operand,
+                     rows,
+                     tile.getRecord(block, row),
+                     {},
+                     decoder.getStrips(piece.panel, block),
+                     (block - piece.first) * product.getStagedWords(operand),
+                     (tileStart - firstRow + row) * kPanelRows};
+        // The first tile fetches the next piece while it computes.
+        b.when(tileStart < firstRow + 1, [&] {
+          const PackedLayout &layout = spec.layout;
+          int64_t bytes = layout.getBlockBytes() +
+                          (layout.group ? layout.getCodesStart() : 0);
+          decoder.prefetch(
+              at.strips.front().codes + getPieceBlocks(operand) * bytes, bytes);
+        });
+        return at;
+      });
+    });
+  }
+}
+
+void MultiplyKernel::multiplySweep(Operand operand, Expr firstRow) {
+  Expr zero = b.index(0), endRow = (firstRow + kSweepRows).min(numRows);
+  int64_t pieceBlocks = getPieceBlocks(operand);
+  b.loop(begin, end, 1, [&](Expr panel) {
+    clear(endRow - firstRow);
+    b.loop(zero, blocks.count, pieceBlocks, [&](Expr first) {
+      Piece piece{panel, first, (first + pieceBlocks).min(blocks.count)};
+      b.loop(first, piece.end, 1, [&](Expr block) {
+        product.decode(operand, decoder.getStrips(panel, block),
+                       (block - first) * product.getStagedWords(operand));
+      });
+      b.loop(firstRow, endRow, spec.getTileRows(), [&](Expr tileStart) {
+        multiplyTile(operand, piece, tileStart, firstRow);
+      });
+    });
+    finish(panel, firstRow, endRow - firstRow, zero);
+  });
+}
+
+void MultiplyKernel::generate() {
+  Expr zero = b.index(0), one = b.index(1);
+  if (Operand operand = spec.getOperand(/*isSingleRow=*/true);
+      operand != Operand::Floats)
+    b.when((zero < numRows) & (numRows < b.index(2)),
+           [&] { multiplyOneRow(operand, zero); });
+  b.when(one < numRows, [&] {
+    b.loop(zero, numRows, kSweepRows, [&](Expr firstRow) {
+      multiplySweep(spec.getOperand(/*isSingleRow=*/false), firstRow);
+    });
+  });
+  if (spec.isIntegerProduct())
+    return;
+  b.loop(zero, numRows, 1, [&](Expr row) {
+    Expr needsFloats = b.load(scratch.buffer, scratch.getNeedsFloats(row));
+    b.when(needsFloats.like(0.0) < needsFloats,
+           [&] { multiplyOneRow(Operand::Floats, row); });
+  });
+}
+
+void husk::generateMultiplyKernel(ModuleOp module, StringRef name,
+                                  const KernelSpec &spec) {
+  Builder types(module);
+  Type stored = KernelBuilder::getStorageType(spec.activation);
+  KernelBuilder builder(
+      module, name, spec.unit, 6,
+      {types.getI32Type(), types.getI8Type(), stored,
+       spec.isIntegerProduct() ? types.getI32Type() : stored});
+  MultiplyKernel(builder, spec).generate();
+}

@@ -1,0 +1,68 @@
+// Generates the kernel that decodes chosen rows of a packed weight.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "Decoder.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+using namespace husk;
+
+static constexpr int64_t kPanelRows = PackedLayout::kPanelRows;
+static constexpr int64_t kStepColumns = PackedLayout::kStepColumns;
+
+/// The floats of one step of `lane`. A row shares its registers with the others
+/// of its panel, so they pass through `buffer` together.
+static Expr decodeStep(KernelBuilder &b, Decoder &decoder,
+                       ArrayRef<Strip> strips, Expr step, Expr lane,
+                       Expr buffer) {
+  SmallVector<std::pair<Expr, int64_t>> decoded;
+  SmallVector<int32_t> starts;
+  for (int64_t column = 0; column < kStepColumns; ++column) {
+    starts.push_back(column * kPanelRows);
+    for (const Strip &strip : strips)
+      decoded.emplace_back(decoder.load(Operand::Floats, strip, step, column),
+                           starts.back() + strip.firstRow);
+  }
+  for (auto [floats, position] : decoded)
+    b.store(floats.bitcast(b.getI32Type()), buffer, b.index(position));
+  return b.gather(buffer, lane, b.words(starts)).bitcast(b.getF32Type());
+}
+
+void husk::generateRowsKernel(ModuleOp module, StringRef name,
+                              const KernelSpec &spec) {
+  Builder types(module);
+  KernelBuilder b(module, name, spec.unit, 4,
+                  {types.getI64Type(), types.getI8Type(),
+                   KernelBuilder::getStorageType(spec.activation)});
+  const PackedLayout &layout = spec.layout;
+  Expr zero = b.index(0), numRows = b.argument(2), output = b.argument(6);
+  Blocks blocks(b, layout, b.argument(3));
+  Decoder decoder(b, spec, blocks, b.argument(5));
+  Expr buffer = b.allocate(PackedLayout::kStepCodes);
+
+  auto store = [&](Expr floats, Expr rowStart, Expr column, Expr valid) {
+    if (layout.hasFactors)
+      floats = floats * decoder.loadFactors(column, kStepColumns, valid);
+    Expr values = b.narrow(floats, spec.activation);
+    if (!layout.hasOrder)
+      return b.store(values, output, rowStart + column, valid);
+    Expr order = decoder.loadOrder(column, kStepColumns, valid);
+    vector::ScatterOp::create(b, Type(), output, ValueRange{rowStart}, order,
+                              b.mask(kStepColumns, valid), values);
+  };
+  b.loop(b.argument(0), b.argument(1), 1, [&](Expr position) {
+    Expr row = b.load(b.argument(4), position).convert(b.getIndexType());
+    row = b.select(row < zero, row + numRows, row).max(zero).min(numRows + -1);
+    b.loop(zero, blocks.count, 1, [&](Expr block) {
+      SmallVector<Strip> strips = decoder.getStrips(row / kPanelRows, block);
+      std::pair<Expr, Expr> range = blocks.getColumns(block);
+      int64_t numSteps = layout.getBlockColumns() / kStepColumns;
+      b.loop(zero, b.index(numSteps), 1, [&](Expr step) {
+        Expr column = range.first + step * kStepColumns;
+        store(decodeStep(b, decoder, strips, step, row & (kPanelRows - 1),
+                         buffer),
+              position * blocks.columns, column, range.second - column);
+      });
+    });
+  });
+}

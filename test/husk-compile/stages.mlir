@@ -1,0 +1,47 @@
+// RUN: husk-compile %s --emit=desugared | FileCheck %s --check-prefix=DESUGARED
+// RUN: husk-compile %s --emit=fused | FileCheck %s --check-prefix=FUSED
+// RUN: husk-compile %s --emit=kernels | FileCheck %s --check-prefix=KERNELS
+// RUN: husk-compile %s --emit=assembly | FileCheck %s --check-prefix=ASSEMBLY
+// RUN: husk-compile %s -o %t && head -n 2 %t | FileCheck %s --check-prefix=PROGRAM
+// RUN: not husk-compile %t.absent 2>&1 | FileCheck %s --check-prefix=ABSENT
+
+// DESUGARED-NOT: husk.class
+// DESUGARED: func.func @main
+// DESUGARED-SAME: husk.source = @codes
+// DESUGARED-NEXT: "aten::_to_copy"
+// DESUGARED-NEXT: "aten::mm"
+// FUSED: husk.dequant_matmul
+// KERNELS: husk.launch @kernels::@multiply_f32_int8
+// So tiny a weight is multiplied in floats.
+// ASSEMBLY: {"multiply_f32_int8_exact":"{{.*}}","prepare_f32_int8_exact":"
+// PROGRAM: "guards":["Tensor","Int8","x","w","codes"]
+// PROGRAM-NEXT: "kernels":{"multiply_f32_int8_exact":
+// ABSENT: error: cannot open input file
+
+!x = !husk.tensor<2x8xf32>
+!y = !husk.tensor<2x4xf32>
+!q = !husk.tensor<8x4xi8>
+!dense = !husk.tensor<8x4xf32>
+!w = !husk.object<@Int8, !dense>
+
+module attributes {husk.layouts = [#husk.layout<bits = 8, group = 0, base = 0>]} {
+  husk.class @Tensor {}
+  husk.class @Int8 bases [@Tensor] {
+    husk.handlers __torch_dispatch__ {"aten.mm.default" = [@mm]}
+  }
+  husk.instance @x of @Tensor : !x {}
+  husk.instance state @w of @Int8 : !w {"codes" = @codes}
+  husk.instance state @codes of @Tensor : !q {}
+
+  func.func private @mm(%x: !x, %w: !w) -> !y {
+    %codes = husk.getattr %w "codes" : (!w) -> !q
+    %dense = husk.op "aten::_to_copy"(%codes, f32) : (!q) -> !dense
+    %y = husk.op "aten::mm"(%x, %dense) : (!x, !dense) -> !y
+    return %y : !y
+  }
+
+  func.func @main(%x: !x {husk.instance = @x}, %w: !w {husk.instance = @w}) -> !y {
+    %y = husk.dispatch __torch_dispatch__ "aten.mm.default"(%x, %w) : (!x, !w) -> !y
+    return %y : !y
+  }
+}

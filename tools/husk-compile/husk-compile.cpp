@@ -1,0 +1,129 @@
+// husk-compile: takes a traced program through every stage.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "husk/Conversion/Passes.h"
+#include "husk/Dialect/Husk/IR/HuskOps.h"
+#include "husk/Dialect/Husk/Transforms/Passes.h"
+#include "husk/InitAll.h"
+#include "husk/Target/Program/Export.h"
+#include "mlir/IR/AsmState.h"
+#include "mlir/Parser/Parser.h"
+#include "mlir/Pass/PassManager.h"
+#include "mlir/Support/FileUtilities.h"
+#include "llvm/Support/CommandLine.h"
+#include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/JSON.h"
+#include "llvm/Support/SourceMgr.h"
+#include "llvm/Support/ToolOutputFile.h"
+#include "llvm/Support/WithColor.h"
+
+using namespace mlir;
+namespace cl = llvm::cl;
+
+namespace {
+
+enum class Stage : uint8_t { Desugared, Fused, Kernels, Assembly, Program };
+
+struct Options {
+  cl::OptionCategory category{"husk-compile options"};
+  cl::opt<std::string> input{cl::Positional, cl::desc("<traced MLIR>"),
+                             cl::init("-"), cl::cat(category)};
+  cl::opt<std::string> output{"o", cl::desc("Where to write"),
+                              cl::value_desc("file"), cl::init("-"),
+                              cl::cat(category)};
+  cl::opt<Stage> emit{
+      "emit", cl::desc("What to write"), cl::init(Stage::Program),
+      cl::cat(category),
+      cl::values(
+          clEnumValN(Stage::Desugared, "desugared", "MLIR on plain tensors"),
+          clEnumValN(Stage::Fused, "fused", "MLIR with dequant-matmul ops"),
+          clEnumValN(Stage::Kernels, "kernels", "MLIR with generated kernels"),
+          clEnumValN(Stage::Assembly, "assembly",
+                     "JSON from each kernel's name to its assembly"),
+          clEnumValN(Stage::Program, "program",
+                     "What the runtime loads (the default)"))};
+  cl::opt<husk::Precision> precision{
+      "precision", cl::desc("How kernels treat activations"),
+      cl::init(husk::Precision::Default), cl::cat(category),
+      husk::getPrecisionValues()};
+  cl::opt<std::string> cpu{
+      "cpu", cl::desc("LLVM's name for the processor (default: native)"),
+      cl::init("native"), cl::cat(category)};
+};
+
+} // namespace
+
+static LogicalResult runPasses(ModuleOp module, const Options &options) {
+  PassManager manager(module.getContext());
+  if (failed(applyPassManagerCLOptions(manager)))
+    return failure();
+  applyDefaultTimingPassManagerCLOptions(manager);
+  husk::buildDesugarPipeline(manager);
+  if (options.emit >= Stage::Fused)
+    husk::buildFusePipeline(manager);
+  if (options.emit >= Stage::Kernels)
+    manager.addPass(husk::createConvertHuskToCPUPass(
+        {.cpu = options.cpu, .precision = options.precision}));
+  return manager.run(module);
+}
+
+static LogicalResult write(ModuleOp module, const Options &options,
+                           raw_ostream &stream) {
+  auto kernels = module.lookupSymbol<ModuleOp>(husk::kKernelModule);
+  if (options.emit == Stage::Program) {
+    FailureOr<husk::CodeImage> image =
+        kernels ? husk::compileToImage(kernels, options.cpu)
+                : husk::CodeImage();
+    return failed(image) ? failure()
+                         : husk::exportProgram(module, *image, stream);
+  }
+  if (options.emit == Stage::Assembly) {
+    using Listings = std::map<std::string, std::string>;
+    FailureOr<Listings> listings =
+        kernels ? husk::compileToAssembly(kernels, options.cpu) : Listings();
+    if (failed(listings))
+      return failure();
+    llvm::json::Object object;
+    for (auto &[name, text] : *listings)
+      object[name] = text;
+    stream << llvm::json::Value(std::move(object)) << '\n';
+    return success();
+  }
+  module.print(stream);
+  return success();
+}
+
+int main(int argc, char **argv) {
+  llvm::InitLLVM init(argc, argv);
+  Options options;
+  cl::HideUnrelatedOptions(options.category);
+  registerAsmPrinterCLOptions();
+  registerPassManagerCLOptions();
+  registerDefaultTimingManagerCLOptions();
+  cl::ParseCommandLineOptions(argc, argv, "Husk's compiler\n");
+
+  std::string error;
+  std::unique_ptr<llvm::MemoryBuffer> input =
+      openInputFile(options.input, &error);
+  std::unique_ptr<llvm::ToolOutputFile> output =
+      input ? openOutputFile(options.output, &error) : nullptr;
+  if (!output) {
+    llvm::WithColor::error() << error << '\n';
+    return EXIT_FAILURE;
+  }
+
+  DialectRegistry registry;
+  husk::registerDialects(registry);
+  MLIRContext context(registry, MLIRContext::Threading::DISABLED);
+  context.printOpOnDiagnostic(false);
+  llvm::SourceMgr sources;
+  sources.AddNewSourceBuffer(std::move(input), llvm::SMLoc());
+  SourceMgrDiagnosticHandler diagnostics(sources, &context);
+
+  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
+  if (!module || failed(runPasses(*module, options)) ||
+      failed(write(*module, options, output->os())))
+    return EXIT_FAILURE;
+  output->keep();
+  return EXIT_SUCCESS;
+}
