@@ -1,0 +1,82 @@
+// Runs compiled programs, on libtorch alone.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_RUNTIME_EXECUTABLE_H
+#define HUSK_RUNTIME_EXECUTABLE_H
+
+#include <ATen/core/ivalue.h>
+
+#include <map>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace husk::runtime {
+
+/// The program was traced for other sizes or values. It has had no effect.
+struct NotApplicable : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// An operator has failed, with the message of this error, and all that the
+/// program had done is undone. Any other error leaves the earlier effects.
+struct RolledBack : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// What packing found out about a weight. Just one of the two is not empty.
+struct Measurement {
+  bool operator==(const Measurement &) const = default;
+
+  /// The text of its `#husk.layout`.
+  std::string layout;
+  /// Why it has none.
+  std::string obstacle;
+};
+
+/// Some weight does not have the layout that the program has a kernel for. The
+/// program has had no effect; compile it again with these measurements.
+struct LayoutsChanged : std::runtime_error {
+  explicit LayoutsChanged(std::map<int64_t, Measurement> measurements)
+      : std::runtime_error("the weights need other kernels"),
+        measurements(std::move(measurements)) {}
+
+  /// For the index of each `husk.pack`.
+  std::map<int64_t, Measurement> measurements;
+};
+
+/// A loaded program. Several threads may run it at once. It keeps no reference
+/// to the tensors that it is given.
+class Executable {
+public:
+  /// `program` is what husk-compile wrote. It holds machine code, and so must
+  /// be trusted like a shared library.
+  explicit Executable(std::string_view program);
+  ~Executable();
+
+  /// Takes and returns what the desugared entry function does. The caller has
+  /// checked the program's guards.
+  std::vector<c10::IValue> run(std::vector<c10::IValue> arguments) const;
+
+  /// Does the part of `run` that has no effect: it checks the sizes and packs
+  /// the weights.
+  void prepare(std::vector<c10::IValue> arguments) const;
+
+  /// The memory that the packed copies of this program's weights take. Programs
+  /// with the same weights share them.
+  size_t getPackedBytes() const;
+
+private:
+  struct Impl;
+  std::unique_ptr<Impl> impl;
+};
+
+/// Makes every program look at the contents of its weights before it next runs,
+/// and pack again those that differ.
+void invalidatePackedWeights();
+
+} // namespace husk::runtime
+
+#endif // HUSK_RUNTIME_EXECUTABLE_H

@@ -1,0 +1,40 @@
+// A straight-line list of instructions over registers.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_LIB_RUNTIME_FUNCTION_H
+#define HUSK_LIB_RUNTIME_FUNCTION_H
+
+#include "Instruction.h"
+
+namespace husk::runtime {
+
+class Function {
+public:
+  Function(const Json &function, const CodeMapping &code);
+
+  /// Starts a run, and checks the guards on sizes.
+  Frame enter(std::vector<c10::IValue> arguments) const;
+  /// Runs the rest.
+  std::vector<c10::IValue> finish(Frame frame) const;
+
+  /// Reads a list of this function's registers.
+  Registers decodeRegisters(const Json &list) const;
+
+private:
+  struct Instruction {
+    Action action;
+    /// The registers that nothing reads afterwards.
+    Registers dying;
+  };
+  std::vector<Instruction> decode(const Json &list,
+                                  const CodeMapping &code) const;
+  static void run(const std::vector<Instruction> &instructions, Frame &frame);
+
+  size_t numRegisters, numArguments;
+  std::vector<Instruction> prologue, body;
+  Registers results;
+};
+
+} // namespace husk::runtime
+
+#endif // HUSK_LIB_RUNTIME_FUNCTION_H

@@ -1,0 +1,59 @@
+// Finds the narrowest layout that holds a weight.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_LIB_RUNTIME_MEASURE_H
+#define HUSK_LIB_RUNTIME_MEASURE_H
+
+#include "husk/Support/PackedLayout.h"
+
+#include <ATen/core/Tensor.h>
+
+#include <variant>
+
+namespace husk::runtime {
+
+/// What a recipe returns: tensors of `rows * columns` elements, in any shape.
+struct WeightTerms {
+  int64_t rows = 0, columns = 0;
+  at::Tensor codes;
+  /// Indexed by `Plane`, and undefined where absent.
+  std::array<at::Tensor, kPlanes.size()> planes;
+};
+
+/// A weight in the terms of its layout. All tensors are contiguous, and those
+/// that the layout lacks are undefined.
+struct MeasuredWeight {
+  PackedLayout layout;
+  /// Rows by columns, and rows by groups, of bytes. What is stored is their
+  /// difference, modulo 256.
+  at::Tensor codes, shifts;
+  /// Rows by groups, in the layout's types.
+  std::array<at::Tensor, kPlanes.size()> planes;
+  /// In f32, in i32 and in f32. The last two have an element for each column of
+  /// `codes`: the input that it multiplies, and by what else.
+  at::Tensor table, order, factors;
+};
+
+/// Why no layout holds a weight, and what its author could change.
+struct Obstacle : std::runtime_error {
+  template <typename... Parts>
+  explicit Obstacle(const Parts &...parts)
+      : std::runtime_error(c10::str(parts...)) {}
+};
+
+/// Gives the weight, or the text of its obstacle.
+std::variant<MeasuredWeight, std::string> measure(WeightTerms terms);
+
+// The steps of `measure`, which throw an `Obstacle`.
+
+/// Finds groups of columns over which all of `terms.planes` are constant. Sets
+/// the group, the order, the factors, and the planes in f32.
+void findGroups(WeightTerms &terms, MeasuredWeight &weight);
+
+/// Turns the codes from any numbers into bytes. Sets the coding and what
+/// belongs to it, and may adjust the planes.
+void encodeCodes(MeasuredWeight &weight);
+
+} // namespace husk::runtime
+
+#endif // HUSK_LIB_RUNTIME_MEASURE_H

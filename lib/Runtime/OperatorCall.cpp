@@ -1,0 +1,218 @@
+// Calls any operator through PyTorch's dispatcher.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "Instruction.h"
+
+#include <ATen/ScalarOps.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <nlohmann/json.hpp>
+
+namespace husk::runtime {
+namespace {
+
+/// Builds the value of one parameter of a schema.
+class Argument {
+public:
+  /// Takes the registers for its operands from `encoded.in`, from `next` on.
+  Argument(const Json &argument, c10::TypePtr type, const Encoded &encoded,
+           size_t &next);
+  explicit Argument(c10::IValue constant) : constant(std::move(constant)) {}
+
+  c10::IValue build(Frame &frame) const {
+    if (source)
+      return coerce(frame[*source]);
+    return elementType ? buildList(frame) : constant;
+  }
+
+private:
+  c10::IValue coerce(const c10::IValue &value) const;
+  c10::IValue buildList(Frame &frame) const;
+
+  c10::TypeKind kind = c10::TypeKind::AnyType;
+  c10::IValue constant;
+  std::optional<uint32_t> source;
+  /// Set for a list that is not constant.
+  c10::TypePtr elementType;
+  std::vector<Argument> elements;
+};
+
+} // namespace
+
+/// The type under which the dispatcher holds a value of `type` in a list.
+static c10::TypePtr getBoxedType(const c10::TypePtr &type) {
+  return type->kind() == c10::TypeKind::SymIntType ? c10::IntType::get() : type;
+}
+
+Argument::Argument(const Json &argument, c10::TypePtr type,
+                   const Encoded &encoded, size_t &next) {
+  if (auto optional = type->cast<c10::OptionalType>())
+    type = optional->getElementType();
+  kind = type->kind();
+
+  if (argument.is_array()) {
+    auto list = type->cast<c10::ListType>();
+    TORCH_CHECK(list, "a list is given for a parameter of type ", type->str());
+    size_t first = next;
+    elementType = getBoxedType(list->getElementType());
+    for (const Json &element : argument)
+      elements.emplace_back(element, elementType, encoded, next);
+    if (next == first) {
+      Frame unused;
+      constant = buildList(unused);
+      elementType = nullptr;
+    }
+  } else if (argument.contains("operand")) {
+    source = encoded.in.at(next++);
+  } else {
+    // The constant outlives the mode that the program is loaded in.
+    c10::InferenceMode normalTensors(false);
+    constant = coerce(decodeConstant(argument));
+  }
+}
+
+/// Makes the conversions that PyTorch's Python bindings would.
+c10::IValue Argument::coerce(const c10::IValue &value) const {
+  if (value.isTensor() || value.isNone())
+    return value;
+  switch (kind) {
+  case c10::TypeKind::TensorType:
+    return at::native::wrapped_scalar_tensor(value.toScalar());
+  case c10::TypeKind::FloatType:
+    return value.toScalar().toDouble();
+  case c10::TypeKind::DeviceObjType:
+    return c10::Device(value.toStringRef());
+  default:
+    return value;
+  }
+}
+
+c10::IValue Argument::buildList(Frame &frame) const {
+  c10::impl::GenericList list(elementType);
+  list.reserve(elements.size());
+  for (const Argument &element : elements)
+    list.push_back(element.build(frame));
+  return list;
+}
+
+namespace {
+
+class OperatorCall {
+public:
+  explicit OperatorCall(const Encoded &encoded);
+  void operator()(Frame &frame) const;
+
+private:
+  void saveEffects(Frame &frame) const;
+  void storeResults(Frame &frame) const;
+
+  c10::OperatorHandle handle;
+  std::vector<Argument> arguments;
+  Registers results;
+  /// The returns of the schema that are not just a written argument.
+  std::vector<size_t> newReturns;
+  bool records;
+  c10::DispatchKeySet excluded;
+  /// The tensors, and whether the random numbers, are saved before the call.
+  Registers saved;
+  bool savesGenerator;
+  /// Whether it has an effect that is not saved.
+  bool commits;
+};
+
+} // namespace
+
+static c10::OperatorHandle findOperator(const std::string &schema) {
+  size_t dot = schema.find('.');
+  return c10::Dispatcher::singleton().findSchemaOrThrow(
+      schema.substr(0, dot).c_str(),
+      dot == std::string::npos ? "" : schema.c_str() + dot + 1);
+}
+
+OperatorCall::OperatorCall(const Encoded &encoded)
+    : handle(findOperator(encoded.fields.at("schema"))), results(encoded.out),
+      records(encoded.fields.at("autograd") == "record"),
+      // The trace was taken below autocast, so it already holds the casts.
+      excluded(c10::autocast_dispatch_keyset),
+      savesGenerator(encoded.fields.value("saves_generator", false)),
+      commits(encoded.fields.value("commits", false)) {
+  for (size_t number : encoded.fields.value("saves", Registers()))
+    saved.push_back(encoded.in.at(number));
+  if (encoded.fields.value("raw", false))
+    excluded = excluded | c10::DispatchKeySet({c10::DispatchKey::Conjugate,
+                                               c10::DispatchKey::Negative});
+  if (encoded.fields.at("autograd") == "skip")
+    excluded = excluded | c10::autograd_dispatch_keyset_with_ADInplaceOrView;
+
+  const c10::FunctionSchema &schema = handle.schema();
+  const Json &given = encoded.fields.at("arguments");
+  TORCH_CHECK(given.size() <= schema.arguments().size(),
+              "too many arguments for ", schema);
+  size_t next = 0;
+  for (const c10::Argument &parameter : schema.arguments()) {
+    const std::optional<c10::IValue> &fallback = parameter.default_value();
+    if (arguments.size() < given.size()) {
+      arguments.emplace_back(given[arguments.size()], parameter.type(), encoded,
+                             next);
+    } else {
+      TORCH_CHECK(fallback, "no '", parameter.name(), "' is given for ",
+                  schema);
+      arguments.emplace_back(*fallback);
+    }
+  }
+  for (size_t position = 0; position < schema.returns().size(); ++position) {
+    const c10::AliasInfo *alias = schema.returns()[position].alias_info();
+    if (!alias || !alias->isWrite())
+      newReturns.push_back(position);
+  }
+}
+
+void OperatorCall::saveEffects(Frame &frame) const {
+  for (uint32_t index : saved)
+    frame.journal.saveTensor(frame[index].toTensor(),
+                             handle.operator_name().name, frame.stack);
+  if (savesGenerator)
+    frame.journal.saveGenerator();
+  if (commits)
+    frame.journal.commit();
+}
+
+void OperatorCall::storeResults(Frame &frame) const {
+  size_t count = 0;
+  auto store = [&](c10::IValue value) {
+    if (!value.isTensor() || !value.toTensor().defined())
+      return;
+    if (count < results.size())
+      frame[results[count]] = std::move(value);
+    ++count;
+  };
+  for (size_t position : newReturns) {
+    c10::IValue &value = frame.stack[position];
+    if (value.isList())
+      std::ranges::for_each(value.toListRef(), store);
+    else
+      store(std::move(value));
+  }
+  TORCH_CHECK(count == results.size(), handle.operator_name(), " returned ",
+              count, " tensors, but ", results.size(), " when it was traced");
+}
+
+void OperatorCall::operator()(Frame &frame) const {
+  for (const Argument &argument : arguments)
+    frame.stack.push_back(argument.build(frame));
+  saveEffects(frame);
+  {
+    c10::AutoGradMode gradMode(records);
+    c10::impl::ExcludeDispatchKeyGuard keys(excluded);
+    handle.callBoxed(frame.stack);
+  }
+  storeResults(frame);
+  frame.stack.clear();
+}
+
+Action decodeOperatorCall(const Encoded &encoded) {
+  return OperatorCall(encoded);
+}
+
+} // namespace husk::runtime

@@ -1,0 +1,75 @@
+// The operators that recipes need and PyTorch lacks.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "Operators.h"
+#include "Parallel.h"
+
+#include <ATen/ops/_convert_weight_to_int4pack_for_cpu.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
+
+namespace husk::runtime {
+
+static int64_t getNibble(const uint8_t *bytes, int64_t position) {
+  return bytes[position / 2] >> position % 2 * 4 & 15;
+}
+
+/// Where PyTorch's packing of a matrix with two columns puts each element, in
+/// nibbles. It is found by packing the digits of the elements' own numbers.
+static std::vector<int64_t> findPlaces(int64_t rows) {
+  at::Tensor numbers = at::arange(2 * rows, at::kInt).view({rows, 2});
+  std::vector<int64_t> elements(2 * rows), places(2 * rows);
+  for (int64_t shift = 0; 2 * rows >> shift != 0; shift += 4) {
+    at::Tensor packed = at::_convert_weight_to_int4pack_for_cpu(
+        numbers.bitwise_right_shift(shift).bitwise_and(15), 1);
+    for (int64_t place = 0; place < 2 * rows; ++place)
+      elements[place] |= getNibble(packed.const_data_ptr<uint8_t>(), place)
+                         << shift;
+  }
+  for (int64_t place = 0; place < 2 * rows; ++place)
+    places.at(elements[place]) = place;
+  return places;
+}
+
+/// PyTorch packs blocks of rows, one column after the other. The height of a
+/// block, and the order within a column, depend on the processor.
+static at::Tensor unpackInt4(const at::Tensor &source) {
+  TORCH_CHECK(source.dim() == 2 && source.scalar_type() == at::kByte,
+              "packed 4-bit codes must be a matrix of uint8");
+  at::Tensor packed = source.contiguous();
+  int64_t rows = packed.size(0), columns = 2 * packed.size(1);
+  std::vector<int64_t> places = findPlaces(rows);
+  int64_t blockRows = rows ? places[1] - places[0] : 1;
+
+  at::Tensor codes = at::empty({rows, columns}, at::kByte);
+  const auto *bytes = packed.const_data_ptr<uint8_t>();
+  auto *result = codes.mutable_data_ptr<uint8_t>();
+  parallelFor(rows, blockRows, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      int64_t height = places[2 * row + 1] - places[2 * row];
+      int64_t first =
+          places[2 * row] + row / blockRows * blockRows * (columns - 2);
+      for (int64_t column = 0; column < columns; ++column)
+        result[row * columns + column] =
+            getNibble(bytes, first + column * height);
+    }
+  });
+  TORCH_CHECK(at::_convert_weight_to_int4pack_for_cpu(codes.to(at::kInt), 1)
+                  .equal(packed),
+              "this release of PyTorch packs 4-bit codes in an unknown order");
+  return codes;
+}
+
+void registerOperators() {
+  // Never destroyed: a program may run while the process exits.
+  [[maybe_unused]] static const auto *library = [] {
+    auto *own = new torch::Library(torch::Library::FRAGMENT, "husk",
+                                   std::nullopt, __FILE__, __LINE__);
+    own->def("unpack_int4(Tensor packed) -> Tensor",
+             torch::dispatch(c10::DispatchKey::CPU, unpackInt4));
+    return own;
+  }();
+}
+
+} // namespace husk::runtime

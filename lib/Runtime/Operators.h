@@ -1,0 +1,18 @@
+// The operators that recipes need and PyTorch lacks.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_LIB_RUNTIME_OPERATORS_H
+#define HUSK_LIB_RUNTIME_OPERATORS_H
+
+namespace husk::runtime {
+
+/// Registers with the dispatcher, if that has not been done:
+///
+///     husk::unpack_int4(Tensor packed) -> Tensor
+///
+/// the inverse of `aten::_convert_weight_to_int4pack_for_cpu`, giving bytes.
+void registerOperators();
+
+} // namespace husk::runtime
+
+#endif // HUSK_LIB_RUNTIME_OPERATORS_H
