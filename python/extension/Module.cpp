@@ -1,0 +1,147 @@
+// husk._C: the runtime and the guards, for Python. _C.pyi has the interface.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "CallWatcher.h"
+#include "Guard.h"
+#include "Simulation.h"
+#include "husk/Runtime/Executable.h"
+
+#include <torch/csrc/autograd/python_variable.h>
+
+using namespace husk::python;
+using namespace husk::runtime;
+
+static std::vector<c10::IValue> toValues(const py::list &arguments) {
+  std::vector<c10::IValue> values;
+  values.reserve(arguments.size());
+  for (py::handle argument : arguments) {
+    if (PyLong_Check(argument.ptr()))
+      values.emplace_back(argument.cast<int64_t>());
+    else if (PyType_IsSubtype(
+                 Py_TYPE(argument.ptr()),
+                 reinterpret_cast<PyTypeObject *>(THPVariableClass)))
+      values.emplace_back(THPVariable_Unpack(argument.ptr()));
+    else
+      throw py::type_error("a program takes tensors and integers");
+  }
+  return values;
+}
+
+static py::object toObject(const c10::IValue &value) {
+  if (value.isTensor())
+    return py::cast(value.toTensor());
+  if (value.isBool())
+    return py::bool_(value.toBool());
+  return value.isInt() ? py::cast(value.toInt()) : py::cast(value.toDouble());
+}
+
+/// Calls `body` without the GIL. PyTorch's errors and warnings become what they
+/// would in eager, and the ways of declining a call become husk._C's own.
+template <typename Body>
+static void callRuntime(Body body) {
+  HANDLE_TH_ERRORS
+  auto raise = [](const char *name, const py::object &value) {
+    py::set_error(py::module_::import("husk._C").attr(name), value);
+    throw py::error_already_set();
+  };
+  try {
+    py::gil_scoped_release released;
+    body();
+  } catch (const NotApplicable &error) {
+    raise("NotApplicable", py::str(error.what()));
+  } catch (const RolledBack &error) {
+    raise("RolledBack", py::str(error.what()));
+  } catch (const LayoutsChanged &error) {
+    py::dict measurements;
+    for (const auto &[index, measurement] : error.measurements)
+      measurements[py::int_(index)] =
+          py::make_tuple(measurement.layout, measurement.obstacle);
+    raise("LayoutsChanged", measurements);
+  }
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+static void bindRuntime(py::module_ &module) {
+  py::register_local_exception<NotApplicable>(module, "NotApplicable");
+  py::register_local_exception<RolledBack>(module, "RolledBack");
+  py::register_local_exception<LayoutsChanged>(module, "LayoutsChanged");
+
+  py::class_<Executable>(module, "Executable")
+      .def(py::init([](std::string_view program) {
+        std::unique_ptr<Executable> executable;
+        callRuntime(
+            [&] { executable = std::make_unique<Executable>(program); });
+        return executable;
+      }))
+      .def("run",
+           [](const Executable &executable, const py::list &arguments) {
+             std::vector<c10::IValue> values = toValues(arguments);
+             callRuntime([&] { values = executable.run(std::move(values)); });
+             py::list results;
+             for (const c10::IValue &value : values)
+               results.append(toObject(value));
+             return results;
+           })
+      .def("prepare",
+           [](const Executable &executable, const py::list &arguments) {
+             std::vector<c10::IValue> values = toValues(arguments);
+             callRuntime([&] { executable.prepare(std::move(values)); });
+           })
+      .def("packed_bytes", &Executable::getPackedBytes,
+           py::call_guard<py::gil_scoped_release>());
+  module.def("invalidate_packed_weights", invalidatePackedWeights);
+}
+
+static void bindGuards(py::module_ &module) {
+  using Dims = std::vector<size_t>;
+  using Entries = std::vector<std::tuple<py::object, py::object, int64_t>>;
+  module.attr("LITERAL") = EntryCheck::kLiteral;
+  module.attr("ANY") = EntryCheck::kAny;
+  module.attr("ABSENT") = EntryCheck::kAbsent;
+  py::enum_<NodeKind>(module, "NodeKind")
+      .value("OBJECT", NodeKind::Object)
+      .value("CLASS", NodeKind::Class)
+      .value("NAMESPACE", NodeKind::Namespace)
+      .value("INTEGER", NodeKind::Integer);
+  py::class_<TensorCheck>(module, "TensorCheck")
+      .def(py::init<const at::Tensor &, const Dims &, const Dims &, bool>());
+
+  using Node = std::tuple<NodeKind, py::object, std::optional<TensorCheck>,
+                          Entries, Entries, Entries>;
+  auto makeGuard = [](const std::vector<Node> &nodes, Dims wanted) {
+    auto convert = [](const Entries &entries) {
+      std::vector<EntryCheck> checks;
+      for (const auto &[key, literal, node] : entries)
+        checks.push_back({key, literal, node});
+      return checks;
+    };
+    std::vector<NodeCheck> checks;
+    checks.reserve(nodes.size());
+    for (const auto &[kind, cls, tensor, attributes, items, slots] : nodes)
+      checks.push_back({kind, cls, tensor, convert(attributes), convert(items),
+                        convert(slots)});
+    return std::make_unique<Guard>(checks, std::move(wanted));
+  };
+  py::class_<Guard>(module, "Guard")
+      .def(py::init(makeGuard))
+      .def("match", &Guard::match)
+      .def("explain", &Guard::explain);
+}
+
+PYBIND11_MODULE(_C, module) {
+  module.attr("TORCH_VERSION") = HUSK_TORCH_VERSION;
+  bindRuntime(module);
+  bindGuards(module);
+  bindSimulator(module);
+  py::class_<CallWatcher>(module, "CallWatcher")
+      .def(py::init<py::function>())
+      .def("stop", &CallWatcher::stop);
+  module.def("has_custom_layout", hasCustomLayout);
+  // Python's own `data_ptr` counts as a write, and throws for a wrapper.
+  module.def("has_data", [](const at::Tensor &tensor) {
+    return tensor.has_storage() && tensor.storage()
+                                           .unsafeGetStorageImpl()
+                                           ->_mutable_data_ptr_no_checks()
+                                           .get() != nullptr;
+  });
+}

@@ -1,0 +1,48 @@
+// The PTX simulator, for Python.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "Simulation.h"
+#include "husk/Simulator/Simulator.h"
+
+#include <pybind11/stl.h>
+
+namespace py = pybind11;
+using namespace husk::simulator;
+
+/// A buffer comes as its address and its size.
+static Argument toArgument(py::handle value) {
+  if (py::isinstance<py::float_>(value))
+    return value.cast<double>();
+  if (py::isinstance<py::int_>(value))
+    return value.cast<int64_t>();
+  auto pair = value.cast<py::tuple>();
+  return Buffer(static_cast<std::byte *>(PyLong_AsVoidPtr(pair[0].ptr())),
+                pair[1].cast<size_t>());
+}
+
+void husk::python::bindSimulator(py::module_ &module) {
+  using Sizes = std::array<uint32_t, 3>;
+  py::register_local_exception<Fault>(module, "Fault");
+  module.def("run_ptx", [](const std::string &ptx, const std::string &kernel,
+                           Sizes grid, Sizes block, size_t sharedBytes,
+                           const py::list &arguments, uint64_t seed) {
+    Launch launch{.grid = grid,
+                  .block = block,
+                  .sharedBytes = sharedBytes,
+                  .arguments = {},
+                  .seed = seed};
+    for (py::handle argument : arguments)
+      launch.arguments.push_back(toArgument(argument));
+    std::vector<Counts> counts;
+    {
+      py::gil_scoped_release released;
+      counts = Module(ptx).launch(kernel, launch);
+    }
+    py::list rows;
+    for (const Counts &row : counts)
+      rows.append(py::make_tuple(row.line, row.opcode, row.executed,
+                                 row.globalBytesRead, row.globalBytesWritten,
+                                 row.bankConflicts));
+    return rows;
+  });
+}

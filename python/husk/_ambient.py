@@ -1,0 +1,52 @@
+"""The state of PyTorch, apart from its arguments, that changes what a call does."""
+
+from typing import NamedTuple
+
+import torch
+from torch.autograd import forward_ad
+
+
+class Ambient(NamedTuple):
+    grad: bool
+    inference: bool
+    autocast: bool
+    autocast_dtype: torch.dtype
+    default_dtype: torch.dtype
+    torch_function: bool
+    function_modes: int
+    faking: bool
+    dispatch_modes: int
+    transformed: bool
+
+
+def current() -> Ambient:
+    dispatch_modes = torch._C._len_torch_dispatch_stack()
+    faking = bool(
+        dispatch_modes and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    )
+    return Ambient(
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.get_autocast_dtype("cpu"),
+        torch.get_default_dtype(),
+        torch._C._is_torch_function_enabled(),
+        torch._C._len_torch_function_stack(),
+        faking,
+        dispatch_modes - faking,
+        forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active(),
+    )
+
+
+def function_modes(ambient: Ambient) -> list[object]:
+    """These run only while tracing, so their state is guarded as an argument's is."""
+    return [torch._C._get_function_stack_at(level) for level in range(ambient.function_modes)]
+
+
+def restore(before: Ambient) -> None:
+    """Undoes the settings that a function can change without a `with`."""
+    torch.set_grad_enabled(before.grad)
+    torch.set_autocast_enabled("cpu", before.autocast)
+    torch.set_autocast_dtype("cpu", before.autocast_dtype)
+    if torch.get_default_dtype() != before.default_dtype:
+        torch.set_default_dtype(before.default_dtype)

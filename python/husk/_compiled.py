@@ -1,0 +1,157 @@
+"""A function with its specializations: picks one for each call, and traces when none applies."""
+
+import contextlib
+import logging
+import warnings
+from typing import Any
+
+from husk import _ambient
+from husk._native import native
+from husk._options import Options
+from husk._specialization import Fallback, Guarded, Specialization
+from husk._trace import Policy, Target, Trace, trace
+from husk._trace.patches import TURN
+from husk._trace.places import spell
+from husk.errors import HuskError, HuskWarning, UnsupportedError
+
+MAX_TRACES = 16
+
+_log = logging.getLogger("husk")
+# What `_try` gives in the place of a result.
+_MISS, _EAGER = object(), object()
+
+
+class Compiled:
+    def __init__(self, target: Target, policy: Policy, options: Options) -> None:
+        self._target, self._policy, self._options = target, policy, options
+        self._place = spell(target.place)
+        # Replaced and never changed, so a call can read it without the turn.
+        self._entries: tuple[Guarded, ...] = ()
+        self._warned: set[str] = set()
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        if TURN.thread and TURN.is_mine:
+            return self._target.run(arguments)  # It becomes a part of its caller's trace.
+        ambient = _ambient.current()
+        if ambient.function_modes:
+            arguments = arguments + _ambient.function_modes(ambient)
+        declined: dict[Guarded, str] = {}
+        result = self._try(ambient, arguments, declined)
+        if result is _MISS:
+            with TURN.taken() as is_taken:
+                # Another thread's trace may have just added an entry, or hidden one by its patches.
+                result = self._try(ambient, arguments, declined) if is_taken else _EAGER
+                if result is _MISS:
+                    result = self._grow(ambient, arguments, declined)
+        return self._target.run(arguments) if result is _EAGER else result
+
+    def specialize(self, arguments: list[Any]) -> Specialization:
+        """Compiles for `arguments` without running. Raises what keeps that from working."""
+        ambient = _ambient.current()
+        with TURN.taken() as is_taken:
+            if not is_taken or TURN.is_mine:
+                raise HuskError("Husk can't export while a function that it traces is running")
+            arguments = arguments + _ambient.function_modes(ambient)
+            traced = trace(self._target, arguments, self._policy, is_live=False)
+            if traced.failure:
+                raise traced.failure
+            return self._add(traced, ambient)
+
+    def _find(
+        self, ambient: _ambient.Ambient, arguments: list[Any], declined: dict[Guarded, str]
+    ) -> tuple[Guarded, list[Any]] | None:
+        for entry in self._entries:
+            if entry not in declined and (objects := entry.match(ambient, arguments)) is not None:
+                return entry, objects
+        return None
+
+    def _try(
+        self, ambient: _ambient.Ambient, arguments: list[Any], declined: dict[Guarded, str]
+    ) -> Any:
+        while found := self._find(ambient, arguments, declined):
+            entry, objects = found
+            if not isinstance(entry, Specialization):
+                return _EAGER
+            try:
+                return entry.run(objects)
+            except native.NotApplicable as error:
+                declined[entry] = f"it no longer holds that {error}"
+            except native.RolledBack as error:
+                failure = str(error).partition("\n")[0]
+                break
+        else:
+            return _MISS
+        # This raises as eager does, unless the function itself catches the error.
+        result = self._target.run(arguments)
+        self._fall_back("rolled back", f"{self._place}: an operator raised '{failure}'")
+        return result
+
+    def _grow(
+        self, ambient: _ambient.Ambient, arguments: list[Any], declined: dict[Guarded, str]
+    ) -> Any:
+        """Traces the call and adds an entry for it. Gives its result, or `_EAGER`."""
+        if self._entries:
+            latest = self._entries[0]
+            change = declined.get(latest) or latest.mismatch(ambient, arguments)
+            if len(self._entries) >= MAX_TRACES:
+                if not any(isinstance(entry, Fallback) for entry in self._entries):
+                    self._fall_back(
+                        "limit",
+                        f"{self._place}: it has been traced {MAX_TRACES} times, and now {change}",
+                    )
+                return _EAGER
+            _log.info("%s: tracing again, since %s", self._place, change)
+
+        traced = trace(self._target, arguments, self._policy, is_live=True)
+        if not traced.is_live:
+            with contextlib.suppress(UnsupportedError):
+                self._warn_of_gradients(self._add(traced, ambient))
+            if (result := self._try(ambient, arguments, declined)) is not _MISS:
+                return result
+            traced = trace(self._target, arguments, None, is_live=True)
+        if traced.specialized:
+            _log.info("%s: sizes stay fixed, since %s", self._place, traced.specialized)
+        return self._adopt(traced, ambient, arguments)
+
+    def _adopt(self, traced: Trace, ambient: _ambient.Ambient, arguments: list[Any]) -> Any:
+        """Adds an entry for a live trace, and gives the result of its call."""
+        try:
+            if traced.failure:
+                raise traced.failure
+            entry = self._add(traced, ambient)
+        except UnsupportedError as error:
+            self._entries = (*self._entries, Fallback(traced, ambient))
+            self._fall_back(str(error), str(error))
+            return traced.result
+        self._warn_of_gradients(entry)
+        # Where it is harmless, even the first result comes from the program, as later ones will.
+        if not traced.has_effects and (objects := entry.match(ambient, arguments)) is not None:
+            with contextlib.suppress(native.NotApplicable, native.RolledBack):
+                return entry.run(objects)
+        return traced.result
+
+    def _add(self, traced: Trace, ambient: _ambient.Ambient) -> Specialization:
+        try:
+            entry = Specialization(traced, ambient, self._options, self._place)
+            with contextlib.suppress(native.NotApplicable):
+                entry.prepare(traced)
+        finally:
+            traced.objects.clear()
+        self._entries = (entry, *self._entries)
+        return entry
+
+    def _warn_of_gradients(self, entry: Specialization) -> None:
+        if slow := [p for p in entry.report().unfused if "gradient" in (p.reason or "")]:
+            self._warn(
+                "gradient",
+                f"{slow[0].source}: {len(slow)} of the products with quantized weights run "
+                "unfused, since they need gradients; for inference, use torch.no_grad()",
+            )
+
+    def _fall_back(self, kind: str, reason: str) -> None:
+        self._warn(kind, f"{reason}; running through PyTorch instead")
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(f"husk: {message}", HuskWarning, stacklevel=2)

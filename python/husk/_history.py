@@ -1,0 +1,90 @@
+"""`husk.jit`'s choice of what to make symbolic: the sizes and integers that it has seen change."""
+
+from collections.abc import Hashable
+
+import torch
+
+from husk._objects import is_a
+from husk._trace import Dynamic, FreeDims, Policy, Snapshot, Trace
+from husk._trace.snapshot import Node
+from husk._trace.tensors import has_plain_layout
+
+
+class History(Policy):
+    def __init__(self) -> None:
+        #: By path and by dimension or key: the first value, and whether there has been another.
+        self._first: dict[Hashable, int] = {}
+        self._varied: set[Hashable] = set()
+        #: Where each trace with real tensors ran ops.
+        self._routes: set[frozenset[Hashable]] = set()
+        #: The choice being tried, and those that could not be traced.
+        self._choice: frozenset[Hashable] = frozenset()
+        self._failed: set[frozenset[Hashable]] = set()
+        #: If the last trace gave up, the function may have effects that can't be undone.
+        self._has_given_up = False
+
+    def choose(self, snapshot: Snapshot) -> Dynamic:
+        dynamic, chosen = Dynamic(), set()
+
+        def label(place: Hashable, value: int) -> str | None:
+            """Numbers that have changed alike are taken to be equal."""
+            if self._first.setdefault(place, value) != value:
+                self._varied.add(place)
+            if place not in self._varied:
+                return None
+            chosen.add(place)
+            return str(self._first[place])
+
+        for node in snapshot.nodes:
+            if node.is_class or _is_in_weight(node):
+                continue
+            for key, value in node.entries.items():
+                if (
+                    type(value) is int
+                    and abs(value) < 2**62
+                    and (name := label((node.path, key), value))
+                ):
+                    dynamic.integers[node, key] = name
+            if is_a(node.value, torch.Tensor) and has_plain_layout(node.value):
+                sizes = node.value.size()
+                names = {
+                    dim: label((node.path, len(sizes), dim), size) for dim, size in enumerate(sizes)
+                }
+                # PyTorch treats the sizes 0 and 1 apart.
+                if free := {dim: name for dim, name in names.items() if name and sizes[dim] > 1}:
+                    dynamic.tensors[node] = FreeDims(free)
+        self._choice = frozenset(chosen)
+        return Dynamic() if self._has_given_up or self._choice in self._failed else dynamic
+
+    def review(self, trace: Trace, is_symbolic: bool) -> str | None:
+        if not is_symbolic:
+            self._routes.add(trace.sites)
+            self._has_given_up = trace.failure is not None
+        elif trace.failure:
+            self._failed.add(self._choice)
+        elif not trace.expects_fakes and trace.sites not in self._routes:
+            # `type(x)` tells a fake tensor from a real one, and no patch can hide that.
+            return "with fake tensors the function takes a way that it has not taken with real ones"
+        return None
+
+
+def _is_in_weight(node: Node) -> bool:
+    """Whether `node` is or may be a part of a weight, whose kernel needs its sizes fixed."""
+    while not is_a(node.value, torch.Tensor) or not _may_be_weight(node):
+        if not node.origin or node.origin[0].is_class:
+            return node.origin is not None
+        node = node.origin[0]
+    return True
+
+
+def _may_be_weight(node: Node) -> bool:
+    tensor = node.value
+    if is_a(tensor, torch.nn.Parameter) or (
+        tensor.element_size() == 1 and tensor.dtype != torch.bool and tensor.dim() == 2
+    ):
+        return True
+    inner = (child.value for child in node.children.values() if is_a(child.value, torch.Tensor))
+    return any(
+        part.element_size() == 1 or not (part.is_floating_point() or part.is_complex())
+        for part in inner
+    )

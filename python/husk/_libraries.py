@@ -1,0 +1,38 @@
+"""Tells the user's code from that of Python, PyTorch and Husk.
+
+Any other package, such as transformers or torchao, counts as the user's.
+"""
+
+import functools
+import importlib.util
+import os
+import sys
+import sysconfig
+
+_PACKAGES = ("torch", "husk", "sympy", "mpmath", "numpy")
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_PREFIXES = (
+    *(
+        folder + os.sep
+        for spec in filter(None, map(importlib.util.find_spec, _PACKAGES))
+        for folder in spec.submodule_search_locations or ()
+    ),
+    "<frozen ",
+    "<eval_with_key>",
+)
+
+
+@functools.lru_cache(4096)
+def is_users(filename: str) -> bool:
+    if filename.startswith(_PREFIXES):
+        return False
+    return not filename.startswith(_STANDARD) or "-packages" in filename
+
+
+def is_users_module(name: object) -> bool:
+    package = str(name).partition(".")[0]
+    if package in _PACKAGES:
+        return False
+    # A user's own module may have the name of a standard one, such as `test`.
+    filename = getattr(sys.modules.get(package), "__file__", None)
+    return package not in sys.stdlib_module_names or bool(filename and is_users(filename))

@@ -1,0 +1,223 @@
+"""Reads and writes the state of Python objects without running any of their code."""
+
+import collections
+import contextlib
+import enum
+import functools
+import logging
+import types
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from husk._libraries import is_users
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Opaque:
+    """The base of those of Husk's objects that a traced program can come across."""
+
+    __slots__ = ()
+
+
+# The built-in types whose whole state is entries, and which can be made anew from them.
+_BUILDABLE = (
+    object,
+    list,
+    dict,
+    set,
+    collections.OrderedDict,
+    collections.defaultdict,
+    types.SimpleNamespace,
+    torch._C.TensorBase,
+)
+# The built-in types that keep entries behind descriptors.
+_FIELDS: dict[type, tuple[str, ...]] = {
+    types.FunctionType: ("__code__", "__closure__", "__defaults__", "__kwdefaults__"),
+    types.MethodType: ("__func__", "__self__"),
+    types.CellType: ("cell_contents",),
+    functools.partial: ("func", "args", "keywords"),
+    collections.defaultdict: ("default_factory",),
+    collections.deque: (),
+}
+#: Classes whose instances stand for themselves, whatever their dictionaries hold.
+NAMES = (
+    enum.Enum,
+    logging.Logger,
+    TypeVar,
+    torch._ops.OperatorBase,
+    torch._ops.OpOverloadPacket,
+    FakeTensorMode,
+)
+_COMPILER_MODULES = ("torch._dynamo.", "torch._inductor.", "torch.fx.graph", "torch.fx.node")
+IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_Answer = TypeVar("_Answer")
+
+
+class Key(NamedTuple):
+    """Names an entry. A slot's `name` is its descriptor, and a set's items are their own names."""
+
+    kind: Literal["attribute", "item", "slot"]
+    name: Any
+
+
+Entries = dict[Key, Any]
+
+
+def _cached_by_class(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
+    return functools.lru_cache(1024)(function)
+
+
+def is_a(value: object, classes: type | tuple[type, ...]) -> bool:
+    """`isinstance`, without its look at `value.__class__`."""
+    return issubclass(type(value), classes)
+
+
+def is_data_descriptor(member: object) -> bool:
+    return hasattr(type(member), "__set__") or hasattr(type(member), "__delete__")
+
+
+def is_descriptor(member: object) -> bool:
+    return hasattr(type(member), "__get__") or is_data_descriptor(member)
+
+
+@_cached_by_class
+def native_base(cls: type) -> Any:
+    """The built-in class that decides how instances of `cls` are laid out."""
+    return next(
+        base
+        for base in cls.__mro__
+        if base in _BUILDABLE
+        or base in _FIELDS
+        or base.__flags__ & IMMUTABLE_TYPE
+        or type(vars(base).get("__new__")) is types.BuiltinFunctionType
+    )
+
+
+@_cached_by_class
+def _has_entries(cls: type) -> bool:
+    if cls is object or issubclass(cls, (*NAMES, *SYMBOLIC, Opaque)):
+        return False
+    if issubclass(cls, (tuple, torch.Tensor, torch.nn.Module)):
+        return True
+    base = native_base(cls)
+    return (base in _BUILDABLE or base in _FIELDS) and not str(cls.__module__).startswith(
+        _COMPILER_MODULES
+    )
+
+
+def is_literal(value: Any) -> bool:
+    """Whether `value` is known by its value or identity, and not by its entries."""
+    cls = type(value)
+    if cls is tuple or cls is torch.Size:
+        return all(is_literal(item) and not is_a(item, SYMBOLIC) for item in value)
+    if cls is types.FunctionType:
+        # A local function is made anew each time that its definition runs.
+        code = value.__code__
+        return "<locals>" not in code.co_qualname or not is_users(code.co_filename)
+    return not _has_entries(cls)
+
+
+def is_buildable(value: object) -> bool:
+    """Whether an object like `value`, which is no literal, can be made from its entries."""
+    return is_a(value, tuple) or native_base(type(value)) in _BUILDABLE
+
+
+@_cached_by_class
+def slots(cls: type) -> tuple[Any, ...]:
+    """The descriptors behind which the instances of `cls` keep entries."""
+    found = []
+    for owner in cls.__mro__:
+        found += [vars(owner)[name] for name in _FIELDS.get(owner, ())]
+        if "__slots__" in vars(owner):
+            members = (m for m in vars(owner).values() if type(m) is types.MemberDescriptorType)
+            found += [member for member in members if member.__objclass__ is owner]
+    return tuple(dict.fromkeys(found))
+
+
+def instance_dict(value: object) -> dict[str, Any]:
+    if not type(value).__dictoffset__:
+        return {}
+    return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _fake_attributes() -> frozenset[str]:
+    with torch.utils._python_dispatch._disable_current_modes(), FakeTensorMode():
+        return frozenset({*instance_dict(torch.empty(0)), "_debug_trace"})
+
+
+def read_entries(value: Any) -> Entries:
+    cls, attributes = type(value), instance_dict(value)
+    if cls is FakeTensor:
+        attributes = {n: held for n, held in attributes.items() if n not in _fake_attributes()}
+    entries = {Key("attribute", name): held for name, held in attributes.items()}
+    base: Any = tuple if issubclass(cls, tuple) else native_base(cls)
+    if issubclass(cls, dict):
+        entries.update((Key("item", name), held) for name, held in base.items(value))
+    elif base is set:
+        entries.update((Key("item", name), None) for name in sorted(set.__iter__(value), key=_rank))
+    elif base in (list, tuple, collections.deque):
+        entries.update((Key("item", at), held) for at, held in enumerate(base.__iter__(value)))
+    for slot in slots(cls):
+        with contextlib.suppress(AttributeError, ValueError):  # It is empty.
+            entries[Key("slot", slot)] = slot.__get__(value)
+    return entries
+
+
+def _rank(element: object) -> str:
+    """Sorts a set in the same way in every process, as far as that runs none of the user's code."""
+    return repr(element) if type(element) in (str, int) else f"~{id(element)}"
+
+
+def _is_same(old: tuple[Key, Any], new: tuple[Key, Any]) -> bool:
+    return old[1] is new[1] and (
+        old[0].name is new[0].name or (type(old[0].name) is int and old[0] == new[0])
+    )
+
+
+def compare_entries(old: Entries, new: Entries) -> tuple[list[Key], Entries]:
+    """What to erase from `old`, and then to store in it, to get `new` in its order."""
+    if len(old) == len(new) and all(map(_is_same, old.items(), new.items())):
+        return [], {}
+    erased, stored = [key for key in old if key not in new], {}
+    kept: dict[str, list[Key]] = {kind: [] for kind, _ in new}
+    for key in reversed(old):
+        if key in new:
+            kept[key.kind].append(key)
+    for key, value in new.items():
+        waiting = kept[key.kind]
+        # A store appends, so the keys that are out of place must go first.
+        while waiting and waiting[-1] != key:
+            erased.append(waiting.pop())
+        if not waiting or old[waiting.pop()] is not value:
+            stored[key] = value
+    return erased, stored
+
+
+def write_entries(value: Any, erased: list[Key], stored: Entries) -> None:
+    base = native_base(type(value))
+    # From the end, so that a list's indices stay true.
+    for kind, name in reversed(erased):
+        if kind == "attribute":
+            del instance_dict(value)[name]
+        elif kind == "slot":
+            name.__delete__(value)
+        elif base is set:
+            set.remove(value, name)
+        else:
+            base.__delitem__(value, name)
+    for (kind, name), held in stored.items():
+        if kind == "attribute":
+            instance_dict(value)[name] = held
+        elif kind == "slot":
+            name.__set__(value, held)
+        elif base is set:
+            set.add(value, name)
+        elif base in (list, collections.deque) and name == base.__len__(value):
+            base.append(value, held)
+        else:
+            base.__setitem__(value, name, held)

@@ -1,0 +1,43 @@
+"""The options that `torch.compile`, `husk.export` and `husk.explain` take."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from husk.errors import HuskError
+
+PRECISIONS = ("default", "exact", "fast")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    precision: str = "default"
+    cpu: str = "native"
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any] | None) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name, value in (options or {}).items():
+            if name not in known:
+                raise HuskError(f"unknown option {name!r}; the options are {_join(known)}")
+            if not isinstance(value, str):
+                raise HuskError(f"the option {name!r} takes a string, not {value!r}")
+        parsed = cls(**(options or {}))
+        if parsed.precision not in PRECISIONS:
+            raise HuskError(
+                f"unknown precision {parsed.precision!r}; the precisions are {_join(PRECISIONS)}"
+            )
+        if ":" in parsed.cpu:
+            raise HuskError(
+                f"the option 'cpu' takes a processor of this machine's architecture, not "
+                f"{parsed.cpu!r}; only husk-compile generates code for another"
+            )
+        return parsed
+
+    def flags(self) -> list[str]:
+        """The same options as husk-compile takes them."""
+        return [f"--precision={self.precision}", f"--cpu={self.cpu}"]
+
+
+def _join(names: list[str] | tuple[str, ...]) -> str:
+    return ", ".join(map(repr, names))

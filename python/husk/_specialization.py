@@ -1,0 +1,94 @@
+"""One compiled trace, with the guard that says when it applies."""
+
+from typing import Any
+
+import torch
+
+from husk import _ambient
+from husk._builds import Builds
+from husk._epilogue import Epilogue
+from husk._native import native
+from husk._options import Options
+from husk._trace import Trace
+from husk._trace.facts import ARGUMENTS, build_guard
+from husk._trace.tensors import has_dispatch
+
+
+class Guarded:
+    """The calls that look like the traced one."""
+
+    def __init__(
+        self, trace: Trace, ambient: _ambient.Ambient, names: list[str], wanted: list[str]
+    ) -> None:
+        self._ambient, self._captured, self._probes = ambient, trace.captured, trace.probes
+        self._questions = [(q, trace.facts[q.symbol].path) for q in trace.questions]
+        self._guard = build_guard(trace.facts, names, wanted + [q.symbol for q in trace.questions])
+        self._paths = [trace.facts[name].path or "the model" for name in names]
+
+    def match(self, ambient: _ambient.Ambient, arguments: list[Any]) -> list[Any] | None:
+        """The wanted objects, if the call is one of them."""
+        if ambient != self._ambient or (self._probes and not all(p.holds() for p in self._probes)):
+            return None
+        objects = self._guard.match(arguments + self._captured)
+        return None if objects is None or self._find_other_answer(objects) else objects
+
+    def _find_other_answer(self, objects: list[Any]) -> str | None:
+        """Takes the tensors that the questions are about off the end of `objects`."""
+        for question, path in reversed(self._questions):
+            if not question.holds(objects.pop()):
+                return f"{path} changed in its {question.name}"
+        return None
+
+    def mismatch(self, ambient: _ambient.Ambient, arguments: list[Any]) -> str | None:
+        """Why it is not."""
+        for name, then, now in zip(ambient._fields, self._ambient, ambient, strict=True):
+            if then != now:
+                return f"PyTorch's {name} setting changed"
+        if failure := self._guard.explain(arguments + self._captured):
+            return f"{self._paths[failure[0]]} changed in {failure[1]}"
+        if probe := next((probe for probe in self._probes if not probe.holds()), None):
+            return f"{probe.path} changed in its contents"
+        objects = self._guard.match(arguments + self._captured)
+        return None if objects is None else self._find_other_answer(objects)
+
+
+class Fallback(Guarded):
+    """Calls that are known not to compile."""
+
+    def __init__(self, trace: Trace, ambient: _ambient.Ambient) -> None:
+        super().__init__(trace, ambient, list(trace.facts), [])
+
+
+class Specialization(Guarded):
+    def __init__(
+        self, trace: Trace, ambient: _ambient.Ambient, options: Options, source_line: str
+    ) -> None:
+        builds = self._builds = Builds(trace, options, source_line)
+        self.emit, self.report = builds.emit, builds.report
+        self._epilogue = Epilogue(builds.boundary, trace)
+        self._sources = [name for _, name in builds.boundary["sources"]]
+        #: The sources whose own storage the program uses, past their `__torch_dispatch__`.
+        self._direct = [
+            position
+            for position, name in enumerate(self._sources)
+            if has_dispatch(trace.facts[name].cls) and native.has_data(trace.objects[name])
+        ]
+        names = [ARGUMENTS, *builds.boundary["guards"]]
+        super().__init__(trace, ambient, names, self._sources + self._epilogue.objects)
+
+    def run(self, objects: list[Any]) -> Any:
+        """Takes what `match` gave. Raises `NotApplicable` if a guard on sizes or values fails."""
+        count = len(self._sources)
+        results = self._builds.call(native.Executable.run, self._make_plain(objects[:count]))
+        return self._epilogue.run(results, objects[count:])
+
+    def prepare(self, trace: Trace) -> None:
+        """Packs the weights that `trace` saw and compiles their kernels. This runs nothing."""
+        inputs = [trace.objects[name] for name in self._sources]
+        self._builds.call(native.Executable.prepare, self._make_plain(inputs))
+
+    def _make_plain(self, inputs: list[Any]) -> list[Any]:
+        for position in self._direct:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                inputs[position] = torch.ops.aten.alias.default(inputs[position])
+        return inputs

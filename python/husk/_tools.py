@@ -1,0 +1,33 @@
+"""Finds the executables that come with the package, and starts them as console scripts."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import husk
+from husk.errors import HuskError
+
+
+def find_tool(name: str) -> Path:
+    # An editable install has two folders: the sources, and what was built.
+    for folder in husk.__path__:
+        if (path := Path(folder, "bin", name)).is_file():
+            return path
+    raise HuskError(f"{name} is missing from the installation; in a checkout, run tools/dev setup")
+
+
+def _become(name: str) -> NoReturn:
+    os.execv(find_tool(name), [name, *sys.argv[1:]])
+
+
+def husk_opt() -> NoReturn:
+    _become("husk-opt")
+
+
+def husk_compile() -> NoReturn:
+    _become("husk-compile")
+
+
+def husk_lsp_server() -> NoReturn:
+    _become("husk-lsp-server")

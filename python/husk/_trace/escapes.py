@@ -1,0 +1,120 @@
+"""Watches the ways around the dispatcher: what would happen while tracing and never again."""
+
+import concurrent.futures
+import contextlib
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+from husk._native import native
+from husk._trace.assignments import before_requires_grad
+from husk._trace.patches import patched
+from husk._trace.scope import is_watched
+from husk._trace.values import Values
+
+_READS = ("tolist", "numpy", "data_ptr", "const_data_ptr", "__dlpack__")
+_METHODS = (
+    "register_hook",
+    "register_post_accumulate_grad_hook",
+    "retain_grad",
+    "apply_",
+    "map_",
+    "share_memory_",
+)
+# These call an operator, except inside `torch.tensor([...])`, which hides it from every mode.
+_CONVERSIONS = ("__float__", "__int__", "__index__", "__complex__", "__bool__")
+
+_FUNCTIONS: dict[Any, str] = {
+    torch.autograd.graph._engine_run_backward: "runs a backward pass",
+    torch.manual_seed: "seeds the random numbers",
+    torch.seed: "seeds the random numbers",
+    torch.get_rng_state: "reads the state of the random numbers",
+    torch.set_rng_state: "sets the state of the random numbers",
+    torch.utils.swap_tensors: "calls swap_tensors",
+    torch.save: "calls torch.save",
+    torch.Tensor.__repr__: "prints a tensor, which reads its values into Python",
+    torch.Tensor.__deepcopy__: "makes a deep copy of a tensor",
+    torch.autograd.graph.saved_tensors_hooks.__enter__: "sets hooks on saved tensors",
+    _python_dispatch._disable_current_modes: "turns dispatch modes off",
+    threading.Thread.start: "starts a thread",
+    concurrent.futures.ThreadPoolExecutor.submit: "hands work to another thread",
+}
+_REASONS = {id(inspect.unwrap(f).__code__): reason for f, reason in _FUNCTIONS.items()}
+
+
+class EscapeWatcher:
+    def __init__(self, values: Values) -> None:
+        self._values, self._recorder = values, values.recorder
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        names = (*_READS, *_METHODS, *_CONVERSIONS, "requires_grad_", "storage_offset")
+        members: dict[str, Any] = {n: self._checked(n) for n in names if hasattr(torch.Tensor, n)}
+        with patched(torch.Tensor, {**members, "__new__": staticmethod(_construct)}):
+            watcher = native.CallWatcher(self._on_call)
+            try:
+                yield
+            finally:
+                watcher.stop()
+
+    def _on_call(self, frame: types.FrameType) -> bool:
+        """Returns whether further calls of this code are of no interest."""
+        code, recorder = frame.f_code, self._recorder
+        reason = _REASONS.get(id(code))
+        if recorder.refusal or not (reason or is_watched(code)):
+            return True
+        if not recorder.is_recording or self._is_importing(frame):
+            return False
+        if reason:
+            recorder.refuse(f"the program {reason}")
+            return True
+        with recorder.paused():
+            self._values.scope.enter(code, frame.f_globals)
+            self._values.scope.check()
+        return True
+
+    def _is_importing(self, frame: types.FrameType | None) -> bool:
+        """What an import does happens once, in eager too."""
+        while frame and frame is not self._recorder.boundary:
+            if frame.f_code.co_filename.startswith("<frozen importlib"):
+                return True
+            frame = frame.f_back
+        return False
+
+    def _checked(self, name: str) -> Callable[..., Any]:
+        original = getattr(torch.Tensor, name)
+
+        @functools.wraps(original)
+        def method(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            if self._recorder.is_recording:
+                self._check(name, tensor, [*args, *kwargs.values()])
+            return original(tensor, *args, **kwargs)
+
+        return method
+
+    def _check(self, name: str, tensor: torch.Tensor, arguments: list[Any]) -> None:
+        if name == "requires_grad_":
+            before_requires_grad(self._values, tensor, arguments[0] if arguments else True)
+        elif name == "storage_offset":
+            self._recorder.uses_offsets = True
+        elif name in _METHODS:
+            self._recorder.refuse(f"the program calls Tensor.{name}")
+        elif name in _READS or torch._C._dispatch_tls_is_dispatch_key_excluded(
+            torch._C.DispatchKey.Python
+        ):
+            self._recorder.refuse(f"Tensor.{name} reads the values of a tensor into Python")
+
+
+def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`Subclass(tensor)` fails under a mode, which makes a `Tensor` of its result first."""
+    if cls is torch.Tensor or not torch._C._len_torch_dispatch_stack():
+        return torch._C.TensorBase.__new__(cls, *args, **kwargs)
+    plain = torch._C.TensorBase.__new__(torch.Tensor, *args, **kwargs)
+    with torch._C.DisableTorchFunction():
+        return torch._C.TensorBase.as_subclass(plain, cls)

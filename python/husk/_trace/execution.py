@@ -1,0 +1,130 @@
+"""Runs the plain operators of a trace: for real, or on fakes where a size is symbolic."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
+
+from husk._objects import is_a
+from husk._trace.operator_call import OperatorCall
+from husk._trace.tensors import leaves
+from husk._trace.values import Values
+
+
+class Executor:
+    """Call all of this unwatched."""
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
+        #: The storages whose real contents a fake op may have left behind.
+        self._stale: set[int] = set()
+        self._random_state: torch.Tensor | None = None
+
+    def is_symbolic(self, arguments: Any) -> bool:
+        symbols, storages = self._values.symbols, self._values.storages
+        return symbols is not None and any(
+            not is_a(leaf, torch.Tensor)
+            or symbols.owns(leaf)
+            or (self._stale and storages.identify(leaf) in self._stale)
+            for leaf in leaves(arguments)
+        )
+
+    def run(self, call: OperatorCall, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        if self._values.recorder.is_live:
+            return func(*args, **kwargs)
+        if func.namespace != "aten" and not (call.written or func._schema.returns):
+            return None  # All it has is an effect, which could not be undone.
+        if self.is_symbolic((args, kwargs)):
+            return self._run_on_fakes(call, func, args, kwargs)
+        for tensor in call.written.values():
+            if not self._values.storages.is_fresh(tensor):
+                self._values.storages.back_up(tensor)
+        if call.invocation.is_random and self._random_state is None:
+            self._random_state = torch.get_rng_state()
+        return func(*args, **kwargs)
+
+    def undo(self) -> None:
+        self._values.storages.restore()
+        if self._random_state is not None:
+            torch.set_rng_state(self._random_state)
+
+    def fails_for_any_values(self, func: OpOverload, args: Any, kwargs: Any) -> bool:
+        """Whether the error that `func` has just raised follows from what the guards check."""
+        if (
+            self._values.symbols
+            or func.namespace != "aten"
+            or torch.Tag.data_dependent_output in func.tags
+        ):
+            return False
+        with contextlib.suppress(Exception):
+            args, kwargs = tree_map_only(
+                torch.Tensor, lambda t: _allocate(t, "meta"), (args, kwargs)
+            )
+            try:
+                func(*args, **kwargs)
+            except (RuntimeError, IndexError) as error:
+                return (
+                    not isinstance(error, NotImplementedError) and "meta" not in str(error).lower()
+                )
+        return False
+
+    def _run_on_fakes(self, call: OperatorCall, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        symbols, originals = self._values.symbols, {}
+        assert symbols
+
+        def to_fake(tensor: torch.Tensor) -> torch.Tensor:
+            fake = tensor if symbols.owns(tensor) else symbols.make_fake(tensor)
+            originals[id(fake)] = tensor
+            return fake
+
+        touched = (*call.written.values(), *call.aliased.values())
+        self._stale.update(
+            self._values.storages.identify(t) for t in touched if not symbols.owns(t)
+        )
+        args, kwargs = tree_map_only(torch.Tensor, to_fake, (args, kwargs))
+        try:
+            with symbols.mode, _silenced():
+                returned = func(*args, **kwargs)
+        except RuntimeError:
+            # PyTorch lacks the rule for this op, or has a stricter one than its kernel.
+            if (
+                call.written
+                or call.aliased
+                or call.invocation.is_random
+                or func.namespace != "aten"
+                or not _has_fixed_sizes((args, kwargs))
+            ):
+                raise
+            args, kwargs = tree_map_only(
+                torch.Tensor, lambda t: _allocate(t, "cpu").zero_(), (args, kwargs)
+            )
+            returned = tree_map_only(torch.Tensor, symbols.make_fake, func(*args, **kwargs))
+        if not call.written:
+            return returned
+        return tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), returned)
+
+
+def _allocate(like: torch.Tensor, device: str) -> torch.Tensor:
+    return torch.empty_strided(like.size(), like.stride(), dtype=like.dtype, device=device)
+
+
+def _has_fixed_sizes(arguments: Any) -> bool:
+    return all(
+        is_a(leaf, torch.Tensor) and all(type(n) is int for n in (*leaf.size(), *leaf.stride()))
+        for leaf in leaves(arguments)
+    )
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Fake tensors log a traceback with each error, and here none is final."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled

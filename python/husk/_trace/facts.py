@@ -1,0 +1,99 @@
+"""What a guard needs to know about each node of a snapshot, without holding its object."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from husk._native import native
+from husk._objects import Key, instance_dict, is_a, slots
+from husk._trace.snapshot import FakeTensor, Kind, Node, Snapshot
+from husk._trace.tensors import has_plain_layout
+
+#: The name under which `collect` files the list of the arguments.
+ARGUMENTS = ""
+_METHOD_ORDER = Key("slot", vars(type)["__mro__"])
+
+#: Its key, its literal, and the name of the node that it holds or one of the guard's constants.
+Entry = tuple[Key, Any, str | int]
+
+
+@dataclasses.dataclass(slots=True)
+class Facts:
+    kind: Kind
+    #: The class of the object, or the class that is the object.
+    cls: type
+    tensor: native.TensorCheck | None
+    entries: list[Entry]
+    #: How the user's code would name the object, and the outermost tensor that holds it.
+    path: str
+    weight: str
+
+
+def collect(
+    snapshot: Snapshot, checks_offsets: bool = False, is_loose: bool = False
+) -> dict[str, Facts]:
+    """What is symbolic in the snapshot may change. If `is_loose`, so may any size or number."""
+    facts: dict[str, Facts] = {}
+    for node in snapshot.nodes:
+        is_tensor = is_a(node.value, torch.Tensor)
+        tensor = node.check or (check_tensor(node, checks_offsets, is_loose) if is_tensor else None)
+        holder = facts.get(node.origin[0].symbol) if node.origin else None
+        weight = (holder and holder.weight) or (node.path if is_tensor else "")
+        entries = _check_entries(node, is_loose)
+        facts[node.symbol] = Facts(node.kind, node.cls, tensor, entries, node.path, weight)
+    return facts
+
+
+def _check_entries(node: Node, is_loose: bool) -> list[Entry]:
+    entries: list[Entry] = []
+    for key, value in node.entries.items():
+        if child := node.children.get(key):
+            entries.append((key, None, child.symbol))
+        elif is_loose and type(value) in (int, float):
+            entries.append((key, None, native.ANY))
+        else:
+            entries.append((key, value, native.LITERAL))
+
+    if node.is_class:
+        return [*entries, (_METHOD_ORDER, node.cls.__mro__, native.LITERAL)]
+    if node.cls is FakeTensor:
+        # Its own bookkeeping comes before whatever the user has stored on it.
+        own = [Key("attribute", name) for name in instance_dict(node.value)]
+        known = {entry[0]: entry for entry in entries}
+        return [known.get(key, (key, None, native.ANY)) for key in own]
+    possible = [Key("item", name) for name in node.names or ()]
+    possible += [Key("slot", slot) for slot in slots(node.cls)]
+    return entries + [(key, None, native.ABSENT) for key in possible if key not in node.entries]
+
+
+def check_tensor(node: Node, checks_offset: bool, is_loose: bool = False) -> native.TensorCheck:
+    tensor = node.given
+    if not has_plain_layout(tensor):
+        return native.TensorCheck(node.value, [], [], False)
+    dims = range(tensor.dim())
+    if is_loose:
+        return native.TensorCheck(node.value, dims, dims, False)
+    sizes = [dim for dim in dims if isinstance(tensor.size(dim), torch.SymInt)]
+    # No element is ever reached through the stride of a dimension of size 1.
+    strides = [
+        dim
+        for dim in dims
+        if isinstance(tensor.stride(dim), torch.SymInt)
+        or (dim not in sizes and tensor.size(dim) == 1)
+    ]
+    return native.TensorCheck(node.value, sizes, strides, checks_offset)
+
+
+def build_guard(facts: dict[str, Facts], names: list[str], wanted: list[str]) -> native.Guard:
+    """A guard on the nodes `names`, each of which is a class or is held by an earlier one."""
+    indices = {name: index for index, name in enumerate(names)}
+    nodes = []
+    for node in map(facts.__getitem__, names):
+        checks: dict[str, list[tuple[Any, Any, int]]] = {"attribute": [], "item": [], "slot": []}
+        for (kind, name), literal, held in node.entries:
+            checks[kind].append((name, literal, indices[held] if isinstance(held, str) else held))
+        nodes.append(
+            (node.kind, node.cls, node.tensor, checks["attribute"], checks["item"], checks["slot"])
+        )
+    return native.Guard(nodes, [indices[name] for name in wanted])

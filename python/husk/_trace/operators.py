@@ -1,0 +1,182 @@
+"""Watches the operators that reach the dispatcher, and the handlers that they go to."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from husk._native import native
+from husk._trace import places, schemas, syntax
+from husk._trace.calls import record_dispatch
+from husk._trace.direct import DirectCalls
+from husk._trace.execution import Executor
+from husk._trace.ir import Parts
+from husk._trace.operator_call import OperatorCall, is_foreign, needs_gradient
+from husk._trace.snapshot import PLAIN
+from husk._trace.tensors import find_tensors
+from husk._trace.values import Values
+from husk.errors import UnsupportedError
+
+aten = torch.ops.aten
+
+
+class OperatorWatcher(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, values: Values, executor: Executor) -> None:
+        super().__init__()
+        self._values, self._recorder, self._executor = values, values.recorder, executor
+        self._direct = DirectCalls(values.recorder)
+        self._handler_depth = 0
+        #: Whether something has happened that the runtime could not undo.
+        self._is_committed = False
+        #: The instructions of the user's code that have run an operator.
+        self.sites: set[tuple[types.CodeType, int]] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        # A cast that autocast has kept from an earlier call would come from nowhere.
+        cached_casts = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            with self._direct.installed(), self:
+                yield
+        finally:
+            torch.set_autocast_cache_enabled(cached_casts)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        if func is torch.ops.prim.device.default and type(args[0]) in PLAIN:
+            return args[0].fake_device
+        if recorder.is_paused:
+            return func(*args, **kwargs)
+        recorder.check()
+        if not isinstance(func, OpOverload):
+            recorder.refuse(f"the higher-order operator {func.name()} is not supported")
+            return func(*args, **kwargs)
+        if (wrappers := tuple(cls for cls in types if cls not in PLAIN)) and not self._direct.depth:
+            return self._dispatch(func, wrappers, args, kwargs)
+        if recorder.is_recording and func.namespace != "prim" and schemas.is_composite(func):
+            return self._decompose(func, args, kwargs)
+        with torch._C._DisableTorchDispatch() if wrappers else contextlib.nullcontext():
+            return self._record(func, args, kwargs)
+
+    def _decompose(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        with self._recorder.unwatched():
+            is_symbolic = self._executor.is_symbolic((args, kwargs))
+        with self:
+            # Some composites in C++ can't take symbolic sizes, and have a twin in Python that can.
+            if is_symbolic:
+                return func.decompose(*args, **kwargs)
+            return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+    def _dispatch(self, func: OpOverload, types: tuple[type, ...], args: Any, kwargs: Any) -> Any:
+        tensors, name = find_tensors((args, kwargs)), types[0].__name__
+        with self._recorder.paused():
+            if not self._handler_depth and needs_gradient(tensors):
+                # Autograd has recorded the op above the handler, and replaying its body would not.
+                raise UnsupportedError(f"a gradient goes through the __torch_dispatch__ of {name}")
+            if torch.Tag.inplace_view in func.tags:
+                raise UnsupportedError(f"{func} changes a {name} itself, and not its inner tensors")
+
+        self._handler_depth += 1
+        try:
+            for cls in types:
+                receiver: Any = next(tensor for tensor in tensors if type(tensor) is cls)
+                run = functools.partial(receiver.__torch_dispatch__, func, types, args, kwargs)
+                with self:
+                    result = record_dispatch(
+                        self._values,
+                        "__torch_dispatch__",
+                        receiver,
+                        str(func),
+                        types,
+                        (args, kwargs),
+                        run,
+                    )
+                if result is not NotImplemented:
+                    return result
+        finally:
+            self._handler_depth -= 1
+        raise _unhandled(func, types)
+
+    def _record(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        recorder, call = self._recorder, None
+        if frame := places.find_frame(recorder.boundary):
+            self.sites.add((frame.f_code, frame.f_lasti))
+        if recorder.is_recording:
+            with recorder.paused():
+                if func is aten.lift_fresh.default:
+                    return self._lift(args[0])
+                if func is aten._local_scalar_dense.default:
+                    return self._read_value(args[0])
+                call = OperatorCall(self._values, func, args, kwargs, self._handler_depth > 0)
+        if not call:
+            with recorder.unwatched():
+                return func(*args, **kwargs)
+
+        self._is_committed |= is_foreign(func)
+        with recorder.unwatched():
+            try:
+                returned = self._executor.run(call, func, args, kwargs)
+            except Exception as error:
+                # The user's code may catch this, and go a way that other values would not.
+                if not self._executor.fails_for_any_values(func, args, kwargs):
+                    recorder.give_up(f"{func} raised {type(error).__name__}: {error}")
+                raise
+        with recorder.paused():
+            call.finish(returned)
+        return returned
+
+    def _lift(self, data: torch.Tensor) -> torch.Tensor:
+        """`torch.tensor(...)`: each call gets a copy of a constant of its own."""
+        if native.has_data(data) and not data.untyped_storage().resizable():
+            raise UnsupportedError("a tensor shares its memory with an array from outside PyTorch")
+        values, tensor = self._values, aten.lift_fresh.default(data)
+        constant = values.snapshot.capture(tensor.clone(), "a constant")
+        source, result = values.load(constant), syntax.tensor_type(tensor)
+        parts: Parts = ['husk.op "aten::clone"(', source, f") : ({source.type}) -> {result}"]
+        values.bind(tensor, self._recorder.emit_one(parts, result))
+        values.storages.mark_fresh(tensor)
+        return tensor  # type: ignore[no-any-return]
+
+    def _read_value(self, tensor: torch.Tensor) -> Any:
+        """`item()`: the program goes on only where it finds the same value."""
+        if self._is_committed:
+            raise UnsupportedError("a tensor's value is read into Python after a custom operator")
+        if self._executor.is_symbolic(tensor) or tensor.is_complex():
+            raise UnsupportedError("the value of a symbolic or complex tensor is read into Python")
+        value, source = aten._local_scalar_dense.default(tensor), self._values.data_of(tensor)
+        message = syntax.string(
+            f"the value read at {places.spell(self._recorder.here())} is {value}"
+        )
+        self._recorder.emit(
+            [
+                "husk.assume_value ",
+                source,
+                f" = {syntax.constant(value)}, {message} : {source.type}",
+            ]
+        )
+        return value
+
+
+def _unhandled(func: OpOverload, types: Sequence[type]) -> TypeError:
+    """What PyTorch raises, word for word."""
+    return TypeError(
+        f"Multiple dispatch failed for 'torch.ops.{func}'; all __torch_dispatch__ handlers "
+        "returned NotImplemented:\n\n"
+        + "".join(f"  - tensor subclass {cls!r}\n" for cls in types)
+        + "\nFor more information, try re-running with TORCH_LOGS=not_implemented"
+    )

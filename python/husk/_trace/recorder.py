@@ -1,0 +1,99 @@
+"""Collects the ops of a trace, and knows when the running code is being recorded."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from husk._trace import places
+from husk._trace.ir import Body, Op, Parts, Value
+from husk._trace.patches import TURN
+from husk._trace.questions import Question
+from husk.errors import UnsupportedError
+
+
+class Recorder:
+    """A *live* trace is the call itself. Where it can't record something it stops recording, and
+    the function goes on as in eager, so that nothing ever happens twice. Any other trace is undone
+    afterwards, and so it ends at once."""
+
+    def __init__(self, place: places.Place) -> None:
+        self.is_live = False
+        self.main = self.body = Body()
+        #: Ops that depend on the arguments alone, and come first.
+        self.prologue: list[Op] = []
+        #: The place of an op that no code of the user's has called.
+        self.place = place
+        self.boundary: types.FrameType | None = None
+        self.is_paused = False
+        #: The first refusal. It counts even if the user's code catches it.
+        self.refusal: UnsupportedError | None = None
+        self.on_refusal: Callable[[], None] = lambda: None
+        #: Whether running the program too would repeat something that the call has done.
+        self.has_effects = False
+        #: Whether the program depends on where a tensor starts in its storage.
+        self.uses_offsets = False
+        self.questions: dict[Question, None] = {}
+
+    @property
+    def is_recording(self) -> bool:
+        return not (self.is_paused or self.refusal) and TURN.is_mine
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """Lets the tracer itself use tensors, unseen and without their overrides."""
+        was_paused, self.is_paused = self.is_paused, True
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        finally:
+            self.is_paused = was_paused
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Like `unwatched`, and an error in the block is a refusal. In a live trace that only ends
+        the block, so check `refusal` after it."""
+        is_nested = self.is_paused
+        try:
+            with self.unwatched():
+                yield
+        except Exception as error:
+            if is_nested:
+                raise
+            is_reason = isinstance(error, UnsupportedError)
+            self.refuse(str(error) if is_reason else f"tracing raised {error!r}")
+
+    def give_up(self, reason: str) -> None:
+        if not self.refusal:
+            self.refusal = UnsupportedError(f"{places.spell(self.here())}: {reason}")
+            TURN.is_abandoned = self.is_live and TURN.is_mine
+            self.on_refusal()
+
+    def refuse(self, reason: str) -> None:
+        self.give_up(reason)
+        self.check()
+
+    def check(self) -> None:
+        if self.refusal and not self.is_live:
+            raise self.refusal
+
+    def here(self) -> places.Place:
+        return places.find_place(self.boundary) or self.place
+
+    def emit(self, parts: Parts, types: Sequence[str] = ()) -> list[Value]:
+        for part in parts:
+            if not isinstance(part, str):
+                for value in [part] if isinstance(part, Value) else part:
+                    self.body.use(value)
+        results = [Value(type, self.body) for type in types]
+        self.body.ops.append(Op(results, parts, self.here()))
+        return results
+
+    def emit_one(self, parts: Parts, type: str) -> Value:
+        return self.emit(parts, [type])[0]
+
+    def emit_first(self, parts: Parts, types: Sequence[str] = ()) -> list[Value]:
+        results = [Value(type, self.main) for type in types]
+        self.prologue.append(Op(results, parts, self.here()))
+        return results

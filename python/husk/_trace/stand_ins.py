@@ -1,0 +1,90 @@
+"""Puts fake tensors and symbolic integers in the place of what may change between calls."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from husk._objects import native_base, write_entries
+from husk._trace.dynamic import Dynamic, FreeDims
+from husk._trace.patches import TURN, patched
+from husk._trace.places import is_called_by_user
+from husk._trace.snapshot import Node, Snapshot
+from husk._trace.symbols import Symbols
+from husk._trace.tensors import is_wrapper
+from husk.errors import UnsupportedError
+
+
+def install(snapshot: Snapshot, dynamic: Dynamic, symbols: Symbols) -> None:
+    """Writes the stand-ins into the objects that hold them. `snapshot.restore` takes them out."""
+    for node, free in dynamic.tensors.items():
+        snapshot.set_stand_in(node, _make_tensor(node, free, symbols))
+    for (holder, key), label in dynamic.integers.items():
+        snapshot.add_integer(holder, key, symbols.make_integer(holder.entries[key], label))
+
+    visited: set[Node] = set()
+
+    def visit(node: Node) -> None:
+        visited.add(node)
+        for child in node.children.values():
+            if issubclass(child.cls, tuple) and child not in visited:
+                visit(child)
+        changes = {k: c.stand_in for k, c in node.children.items() if c.stand_in is not None}
+        if not changes and node.stand_in is None:
+            return
+        if node.is_class:
+            raise UnsupportedError(f"an attribute of the class {node.path} changes its size")
+        entries = node.given_entries = {**node.entries, **changes}
+        if issubclass(node.cls, tuple):
+            items = [value for key, value in entries.items() if key.kind == "item"]
+            base = tuple if node.cls is tuple else native_base(node.cls)
+            snapshot.set_stand_in(node, base.__new__(node.cls, items))
+            changes = {key: value for key, value in entries.items() if key.kind != "item"}
+        elif node.stand_in is not None:
+            changes = entries
+        if node is not snapshot.root:
+            write_entries(node.given, [], changes)
+
+    for node in snapshot.nodes:
+        if node not in visited:
+            visit(node)
+
+
+def _make_tensor(node: Node, free: FreeDims, symbols: Symbols) -> Any:
+    tensor = node.value
+    sizes, strides = symbols.make_layout(tensor, free)
+    if node.cls in (torch.Tensor, torch.nn.Parameter):
+        return symbols.make_fake(tensor, sizes, strides).requires_grad_(tensor.requires_grad)
+    if not is_wrapper(tensor) or tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+        raise UnsupportedError(f"{node.path} is a {node.cls.__name__}, which can't be made fake")
+    return torch.Tensor._make_wrapper_subclass(
+        type(tensor), sizes, strides, dtype=tensor.dtype, device=tensor.device
+    )
+
+
+@contextlib.contextmanager
+def disguised() -> Iterator[None]:
+    """Lets the user's `isinstance` and `str` treat a symbolic number as the real one."""
+
+    def disguise(symbolic: Any, plain: type) -> dict[str, Any]:
+        show = symbolic.__repr__
+
+        def getattribute(number: Any, name: str) -> Any:
+            if name == "__class__" and TURN.is_mine and is_called_by_user():
+                return plain
+            return object.__getattribute__(number, name)
+
+        def represent(number: Any) -> Any:
+            return repr(plain(number)) if TURN.is_mine and is_called_by_user() else show(number)
+
+        return {"__getattribute__": getattribute, "__repr__": represent}
+
+    with contextlib.ExitStack() as stack:
+        for symbolic, plain in (
+            (torch.SymInt, int),
+            (torch.SymFloat, float),
+            (torch.SymBool, bool),
+        ):
+            stack.enter_context(patched(symbolic, disguise(symbolic, plain)))
+        yield

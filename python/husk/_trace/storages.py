@@ -1,0 +1,46 @@
+"""Which storages a trace has made, and what it has done to the others."""
+
+from collections.abc import Hashable
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+
+class Storages:
+    """Call all of this with `__torch_function__` turned off."""
+
+    def __init__(self) -> None:
+        # A weak reference keeps the address of a storage from being used again.
+        self._seen: dict[int, StorageWeakRef] = {}
+        self._fresh: set[int] = set()
+        self._backups: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+
+    def identify(self, tensor: torch.Tensor) -> int:
+        address: int = torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+        if address not in self._seen:
+            self._seen[address] = StorageWeakRef(torch._C.TensorBase.untyped_storage(tensor))
+        return address
+
+    def identify_view(self, tensor: torch.Tensor) -> Hashable:
+        """Equal for tensors that show the same memory in the same way."""
+        layout = str((tensor.storage_offset(), tensor.size(), tensor.stride()))
+        return self.identify(tensor), layout, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+    def mark_fresh(self, tensor: torch.Tensor) -> None:
+        self._fresh.add(self.identify(tensor))
+
+    def is_fresh(self, tensor: torch.Tensor) -> bool:
+        return self.identify(tensor) in self._fresh
+
+    def back_up(self, tensor: torch.Tensor) -> None:
+        if (address := self.identify(tensor)) not in self._backups:
+            storage = torch._C.TensorBase.untyped_storage(tensor)
+            self._backups[address] = storage, storage.clone()
+
+    def restore(self) -> None:
+        for storage, backup in self._backups.values():
+            storage.copy_(backup)
+
+    def release(self) -> None:
+        self._seen.clear()
+        self._backups.clear()

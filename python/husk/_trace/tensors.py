@@ -1,0 +1,60 @@
+"""Questions about tensors. Ask them with `__torch_function__` turned off."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from husk._native import native
+from husk._objects import SYMBOLIC, is_a
+from husk._trace.patches import find_member
+from husk._trace.snapshot import PLAIN, FakeTensor
+from husk.errors import UnsupportedError
+
+PROTOCOLS = ("__torch_function__", "__torch_dispatch__")
+_TURNED_OFF = (torch._C._disabled_torch_function_impl, torch._C._disabled_torch_dispatch_impl)
+
+
+def is_handler(member: object) -> bool:
+    """Whether `member`, under the name of a protocol, takes part in it."""
+    return member is not None and not any(member is off for off in _TURNED_OFF)
+
+
+def has_dispatch(cls: type) -> bool:
+    return cls not in PLAIN and is_handler(find_member(cls, "__torch_dispatch__")[1])
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` has a `__torch_dispatch__` in the place of data."""
+    return has_dispatch(type(tensor)) and not native.has_data(tensor)
+
+
+def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined,no-any-return]
+
+
+def has_plain_layout(tensor: torch.Tensor) -> bool:
+    return (
+        not (native.has_custom_layout(tensor) or tensor.is_nested)
+        and tensor.layout == torch.strided
+    )
+
+
+def check_supported(tensor: torch.Tensor, path: str) -> None:
+    if native.has_custom_layout(tensor):
+        raise UnsupportedError(f"{path} gets its sizes or strides from its __torch_dispatch__")
+    if type(tensor) is not FakeTensor and native.has_data(tensor) and tensor.device.type != "cpu":
+        raise UnsupportedError(f"{path} is on {tensor.device}, and not on the CPU")
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The tensors and symbolic numbers in nested tuples, lists and dicts."""
+    if is_a(value, (torch.Tensor, *SYMBOLIC)):
+        yield value
+    elif is_a(value, (tuple, list)) or type(value) is dict:
+        for item in value.values() if type(value) is dict else value:
+            yield from leaves(item)
+
+
+def find_tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if is_a(leaf, torch.Tensor)]

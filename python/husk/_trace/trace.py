@@ -1,0 +1,282 @@
+"""Runs a function once under watch."""
+
+import contextlib
+import dataclasses
+import sys
+import types
+from collections.abc import Callable, Hashable
+from typing import Any, Self
+
+import torch
+
+from husk import _ambient
+from husk._objects import is_a
+from husk._trace import facts, ir, places
+from husk._trace.attributes import AttributeWatcher
+from husk._trace.dynamic import Dynamic, Policy
+from husk._trace.escapes import EscapeWatcher
+from husk._trace.execution import Executor
+from husk._trace.methods import MethodWatcher
+from husk._trace.operators import OperatorWatcher
+from husk._trace.patches import TURN
+from husk._trace.probes import Probe
+from husk._trace.questions import Question
+from husk._trace.recorder import Recorder
+from husk._trace.snapshot import FakeTensor, Kind
+from husk._trace.values import Values
+from husk.errors import UnsupportedError
+
+
+@dataclasses.dataclass
+class Target:
+    """A function of one list of arguments, which may be longer than it needs."""
+
+    run: Callable[[list[Any]], Any]
+    #: The same. It also takes a function to call with each place that has no frame of its own.
+    run_traced: Callable[[list[Any], Callable[[places.Place], None]], Any]
+    #: How the user would name each argument.
+    name_arguments: Callable[[list[Any]], list[str]]
+    place: places.Place
+
+    @classmethod
+    def around(
+        cls,
+        run: Callable[[list[Any]], Any],
+        name_arguments: Callable[[list[Any]], list[str]],
+        place: places.Place,
+    ) -> Self:
+        """For the user's own code, a part of which may be under `torch.compile`."""
+
+        def run_traced(arguments: list[Any], move_to: object) -> Any:
+            if "torch._dynamo" not in sys.modules:
+                return run(arguments)
+            with torch.compiler.set_stance("force_eager"):
+                return run(arguments)
+
+        return cls(run, run_traced, name_arguments, place)
+
+
+@dataclasses.dataclass
+class Trace:
+    #: By the name of each instance and class.
+    facts: dict[str, facts.Facts]
+    #: What the guards take after the caller's arguments: globals, closures and constants.
+    captured: list[Any]
+    probes: list[Probe] = dataclasses.field(default_factory=list)
+    #: The contents of the module.
+    text: str = ""
+    #: The value of each literal in the text, and for some why no program may hand them out.
+    literals: dict[str, Any] = dataclasses.field(default_factory=dict)
+    transients: dict[str, str] = dataclasses.field(default_factory=dict)
+    questions: list[Question] = dataclasses.field(default_factory=list)
+    #: Why there is no text: an `UnsupportedError`, or what the function raised.
+    failure: Exception | None = None
+    #: Why sizes that were to be symbolic are not.
+    specialized: str | None = None
+    #: False if any of its tensors is fake.
+    has_data: bool = True
+    #: Where the user's code ran ops, and whether it knew that tensors might be fake.
+    sites: frozenset[Hashable] = frozenset()
+    expects_fakes: bool = False
+
+    #: Whether the trace was the call itself. If so, what that returned and whether it had effects.
+    is_live: bool = False
+    result: Any = None
+    has_effects: bool = False
+    #: The object of each instance. Whoever keeps the trace must empty this.
+    objects: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def trace(target: Target, arguments: list[Any], policy: Policy | None, is_live: bool) -> Trace:
+    """The caller must have the `TURN`.
+
+    A symbolic trace is always undone. One with fixed sizes is too, unless `is_live`; and then this
+    raises what the function raises.
+    """
+    attempt = _Attempt(target, arguments)
+    specialized = None
+    if policy and (dynamic := attempt.choose(policy)):
+        symbolic = attempt.run(dynamic, is_live=False)
+        specialized = policy.review(symbolic, is_symbolic=True)
+        if not (specialized or symbolic.failure):
+            return symbolic
+        specialized = str(symbolic.failure or specialized).partition("\n")[0]
+        attempt = _Attempt(target, arguments)
+    fixed = attempt.run(Dynamic(), is_live)
+    fixed.specialized = specialized
+    if policy:
+        policy.review(fixed, is_symbolic=False)
+    return fixed
+
+
+class _Attempt:
+    def __init__(self, target: Target, arguments: list[Any]) -> None:
+        self._target, self._count = target, len(arguments)
+        self._recorder = Recorder(target.place)
+        values = self._values = Values(self._recorder)
+        self._executor = Executor(values)
+        self._operators = OperatorWatcher(values, self._executor)
+        self._ambient = _ambient.current()
+        self._text = ""
+        labels = target.name_arguments(arguments)
+        labels += ["a torch function mode"] * (len(arguments) - len(labels))
+        with self._recorder.unwatched():
+            values.snapshot.add_arguments(arguments, labels)
+            for argument in arguments:
+                function = argument.__func__ if type(argument) is types.MethodType else argument
+                if type(function) is types.FunctionType:
+                    values.scope.open(function)
+
+    def choose(self, policy: Policy) -> Dynamic:
+        with self._recorder.unwatched():
+            return policy.choose(self._values.snapshot) if self._has_data() else Dynamic()
+
+    def run(self, dynamic: Dynamic, is_live: bool) -> Trace:
+        recorder, values = self._recorder, self._values
+        recorder.is_live, result, failure = is_live, None, None
+        try:
+            try:
+                result = self._call(dynamic)
+            except Exception as error:
+                if is_live:
+                    raise
+                failure = error
+            finally:
+                if not is_live:
+                    self._undo()
+            with recorder.unwatched():
+                traced = self._describe(failure or recorder.refusal)
+            traced.is_live, traced.result = is_live, result if is_live else None
+            return traced
+        finally:
+            values.release()
+
+    def _has_data(self) -> bool:
+        nodes = self._values.snapshot.nodes
+        return not (
+            self._ambient.faking or any(n.cls is FakeTensor and not n.is_class for n in nodes)
+        )
+
+    def _call(self, dynamic: Dynamic) -> Any:
+        recorder, values, root = self._recorder, self._values, self._values.snapshot.root
+        with contextlib.ExitStack() as stack:
+            with recorder.paused():
+                if self._ambient.dispatch_modes or self._ambient.transformed:
+                    raise UnsupportedError(
+                        "a dispatch mode, a functorch transform or forward AD is active"
+                    )
+                values.scope.check()
+                if dynamic:
+                    stack.enter_context(self._make_symbolic(dynamic))
+            arguments = list((root.given_entries or root.entries).values())[: self._count]
+            stack.enter_context(TURN.running())
+            recorder.boundary = sys._getframe()
+            TURN.is_abandoned = bool(recorder.refusal)
+            if not recorder.refusal:
+                for watcher in (
+                    MethodWatcher(values),
+                    AttributeWatcher(values),
+                    self._operators,
+                    EscapeWatcher(values),
+                ):
+                    stack.enter_context(watcher.installed())
+            result = self._target.run_traced(
+                arguments, lambda place: setattr(recorder, "place", place)
+            )
+        if not recorder.refusal:
+            with recorder.paused():
+                self._finish(result)
+        return result
+
+    def _make_symbolic(self, dynamic: Dynamic) -> contextlib.AbstractContextManager[None]:
+        # These load sympy and Dynamo, which takes seconds.
+        from husk._trace import stand_ins
+        from husk._trace.symbols import Symbols
+
+        values = self._values
+        symbols = values.symbols = Symbols(self._recorder.emit_first)
+        stand_ins.install(values.snapshot, dynamic, symbols)
+        for node in values.snapshot.nodes:
+            if node.kind is Kind.INTEGER:
+                symbols.bind(node.stand_in, values.load(node), node.path)
+        for node in dynamic.tensors:
+            data = values.unwrap(values.load(node), is_first=True)
+            symbols.bind_tensor(node.stand_in, data, node.path)
+        return stand_ins.disguised()
+
+    def _finish(self, result: Any) -> None:
+        recorder, values = self._recorder, self._values
+        if (
+            _ambient.current()._replace(torch_function=self._ambient.torch_function)
+            != self._ambient
+        ):
+            raise UnsupportedError("the program leaves grad mode, autocast or the like changed")
+        recorder.main.results.append(recorder.main.use(values.value_of(result)))
+        values.synchronize_all()
+        values.scope.check()
+        if changed := next((probe for probe in values.scope.probes if not probe.holds()), None):
+            raise UnsupportedError(f"the program changes {changed.path}, which a replay could not")
+        if values.symbols:
+            stood_in = (n.value for n in values.snapshot.nodes if is_a(n.stand_in, torch.Tensor))
+            if recorder.uses_offsets and any(tensor.storage_offset() for tensor in stood_in):
+                raise UnsupportedError("the program uses the storage offset of a symbolic tensor")
+            values.symbols.finish()
+        self._pin_identities()
+        self._text = self._print()
+
+    def _pin_identities(self) -> None:
+        """An object that is a key of a dictionary, or whose `id` is, must stay that object."""
+        snapshot = self._values.snapshot
+        holders = (node for node in snapshot.nodes if issubclass(node.cls, (dict, set)))
+        keys = {
+            key.name if type(key.name) is int else id(key.name)
+            for node in holders
+            for key in node.entries
+        }
+        for node in [
+            n for n in snapshot.nodes[1:] if n.kind is Kind.OBJECT and id(n.value) in keys
+        ]:
+            snapshot.capture(node.value, node.path)
+
+    def _undo(self) -> None:
+        with self._recorder.unwatched():
+            self._values.snapshot.restore()
+            self._executor.undo()
+        _ambient.restore(self._ambient)
+
+    def _describe(self, failure: Exception | None) -> Trace:
+        recorder, values, snapshot = self._recorder, self._values, self._values.snapshot
+        captured = list(snapshot.root.entries.values())[self._count :]
+        if failure:
+            # Running eagerly is right for any sizes, so the guard leaves them all free.
+            return Trace(facts.collect(snapshot, is_loose=True), captured, failure=failure)
+        return Trace(
+            facts.collect(snapshot, recorder.uses_offsets),
+            captured,
+            values.scope.probes,
+            self._text,
+            values.literals.values,
+            values.transients,
+            list(recorder.questions),
+            has_data=self._has_data(),
+            sites=frozenset(self._operators.sites),
+            expects_fakes=values.scope.expects_fakes,
+            has_effects=recorder.has_effects,
+            objects={node.symbol: node.value for node in snapshot.nodes},
+        )
+
+    def _print(self) -> str:
+        values, main, root = self._values, self._recorder.main, self._values.snapshot.root
+        attributes = []
+        for key in root.entries:
+            node = root.children.get(key)
+            value = values.load(node) if node else ir.Value("!husk.literal", main)
+            is_first = not node or node.origin == (root, key)
+            main.arguments.append(value if is_first else ir.Value(value.type, main))
+            attributes.append(f" {{husk.instance = {values.declarations.held(root, key)}}}")
+        main.ops[:0] = self._recorder.prologue
+
+        # The classes list the functions that printing the entry finds.
+        printer = ir.Printer(values.names)
+        entry = f"  func.func @main{printer.print_body(main, attributes)}"
+        return "\n".join([*values.declarations.print(), *printer.functions, entry])

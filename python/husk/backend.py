@@ -1,0 +1,125 @@
+"""The `torch.compile` backend."""
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+
+from husk._compiled import Compiled
+from husk._libraries import is_users
+from husk._objects import Key
+from husk._options import Options
+from husk._trace import Dynamic, FreeDims, Policy, Snapshot, Target
+from husk._trace.places import Place
+from husk.errors import HuskError
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_NOWHERE = ("<torch.compile>", 0)
+
+
+def compile_graph(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Compiles a graph of Dynamo's, whose inputs are still subclasses. Any `mode` is accepted.
+
+    The work waits for the first call. That has the real tensors and the real grad mode, and an
+    error there reaches the user as it is, where one here would come wrapped in Dynamo's.
+    """
+    try:
+        parsed = Options.parse(options)
+    except HuskError as error:
+        return functools.partial(_raise, error)
+
+    inputs = graph.graph.find_nodes(op="placeholder")
+    examples = [node.meta.get("example_value") for node in inputs]
+    tensors = {
+        position: free
+        for position, example in enumerate(examples)
+        if isinstance(example, torch.Tensor) and (free := _find_free_dims(example))
+    }
+    integers = {
+        position: str(example.node.expr)
+        for position, example in enumerate(examples)
+        if isinstance(example, torch.SymInt) and not example.node.expr.is_number
+    }
+
+    target = Target(
+        lambda arguments: graph(*arguments[: len(inputs)]),
+        functools.partial(_interpret, graph),
+        lambda arguments: [*(node.name for node in inputs), "the graph's constants"],
+        next(filter(None, map(_find_place, graph.graph.nodes)), _NOWHERE),
+    )
+    compiled = Compiled(target, _DynamosChoice(tensors, integers), parsed)
+    constants = _find_constants(graph)
+    return lambda *arguments: compiled([*arguments, constants])
+
+
+class _DynamosChoice(Policy):
+    """Leaves free what Dynamo has made symbolic, by its position among the arguments."""
+
+    def __init__(self, tensors: dict[int, FreeDims], integers: dict[int, str]) -> None:
+        self._tensors, self._integers = tensors, integers
+
+    def choose(self, snapshot: Snapshot) -> Dynamic:
+        root = snapshot.root
+        nodes = {root.children[Key("item", at)]: free for at, free in self._tensors.items()}
+        # With `dynamic=True` it marks even weights, which a kernel needs to be fixed.
+        return Dynamic(
+            {n: free for n, free in nodes.items() if n.cls in (torch.Tensor, torch.nn.Parameter)},
+            {(root, Key("item", at)): label for at, label in self._integers.items()},
+        )
+
+
+def _find_constants(graph: fx.GraphModule) -> list[Any]:
+    """What the graph takes from its own module."""
+    nodes = (node for node in graph.graph.nodes if node.op in ("get_attr", "call_module"))
+    held = (operator.attrgetter(str(node.target))(graph) for node in nodes)
+    return [value for value in held if not isinstance(value, fx.GraphModule)]
+
+
+def _raise(error: HuskError, *arguments: Any) -> NoReturn:
+    raise error
+
+
+def _find_free_dims(example: torch.Tensor) -> FreeDims | None:
+    def is_free(extent: Any) -> bool:
+        return isinstance(extent, torch.SymInt) and not extent.node.expr.is_number
+
+    with torch._C.DisableTorchFunction():
+        if example.layout != torch.strided or example.is_nested:
+            return None
+        sizes: Any = example.size()
+        labels = {dim: str(size.node.expr) for dim, size in enumerate(sizes) if is_free(size)}
+        return FreeDims(labels) if labels or any(map(is_free, example.stride())) else None
+
+
+def _find_place(node: fx.Node) -> Place | None:
+    frames = _FRAME.findall(node.stack_trace or "")
+    frames = [frame for frame in frames if is_users(frame[0])] or frames
+    return (frames[-1][0], int(frames[-1][1])) if frames else None
+
+
+def _interpret(
+    graph: fx.GraphModule, arguments: list[Any], move_to: Callable[[Place], None]
+) -> Any:
+    """Runs a graph, and tells the tracer which of the user's lines each node came from.
+
+    `Interpreter.run` would start the thread of a progress bar.
+    """
+    interpreter, result = fx.Interpreter(graph), None
+    interpreter.args_iter = iter(arguments)
+    for node in graph.graph.nodes:
+        if place := _find_place(node):
+            move_to(place)
+        result = interpreter.env[node] = interpreter.run_node(node)
+        for dead in interpreter.user_to_last_uses.get(node, ()):
+            del interpreter.env[dead]
+    return result

@@ -1,0 +1,17 @@
+"""What Husk raises and warns."""
+
+
+class HuskError(RuntimeError):
+    """The base of every error that Husk itself raises."""
+
+
+class CompileError(HuskError):
+    """The compiler failed. The message ends with a command that reproduces it."""
+
+
+class UnsupportedError(HuskError):
+    """The program does something that Husk can't compile."""
+
+
+class HuskWarning(UserWarning):
+    """Something runs through PyTorch, correctly but without Husk's speed."""

@@ -1,0 +1,135 @@
+"""`husk.export`, `husk.explain` and `husk.refresh`."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from husk._compiled import Compiled
+from husk._jit import unwrap
+from husk._native import native
+from husk._options import Options
+from husk._signature import Signature
+from husk._trace import Target
+from husk._trace.places import find_place
+from husk.errors import HuskError, UnsupportedError
+from husk.report import Report
+
+STAGES = ("traced", "desugared", "fused", "kernels")
+
+
+class Program:
+    """A model compiled for inference. Make one with `husk.export`.
+
+    It computes with the model's own tensors, and traces again if the model's attributes change.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        dynamic_shapes: Any,
+        options: Options,
+    ) -> None:
+        if not callable(model):
+            raise HuskError(f"the model must be a module or a function, not {type(model).__name__}")
+        model = self._model = unwrap(model)
+        signature = self._signature = Signature(model, args, kwargs, dynamic_shapes)
+        count = len(signature.labels)
+
+        def call(arguments: list[Any]) -> Any:
+            positional, keywords = signature.unflatten(arguments[:count])
+            return arguments[count](*positional, **keywords)
+
+        target = Target.around(
+            call, lambda _: [*signature.labels, ""], find_place() or ("<husk>", 0)
+        )
+        self._compiled = Compiled(target, signature, options)
+        arguments = signature.flatten(args, kwargs)
+        signature.check(arguments)
+        self._example = self._compiled.specialize([*arguments, model])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = self._signature.flatten(args, kwargs)
+        self._signature.check(arguments)
+        if _needs_gradient(arguments):
+            raise HuskError(
+                "an argument requires a gradient, and an exported program computes none; call it "
+                'under torch.no_grad(), or use torch.compile(backend="husk")'
+            )
+        with torch.no_grad():
+            return self._compiled([*arguments, self._model])
+
+    def mlir(self, stage: str) -> str:
+        """The program for the example, as text that `husk-opt` parses.
+
+        `stage` is "traced", "desugared", "fused" or "kernels".
+        """
+        if stage not in STAGES:
+            raise HuskError(
+                f"unknown stage {stage!r}; the stages are {', '.join(map(repr, STAGES))}"
+            )
+        return self._example.emit(stage)
+
+    def assembly(self) -> dict[str, str]:
+        """The machine code of each generated kernel, by name."""
+        return dict(json.loads(self._example.emit("assembly")))
+
+    def report(self) -> Report:
+        """What `husk.explain` gives."""
+        return self._example.report()
+
+
+def _needs_gradient(arguments: Any) -> bool:
+    with torch._C.DisableTorchFunction():
+        return torch.is_grad_enabled() and pytree.tree_any_only(
+            torch.Tensor, lambda tensor: tensor.requires_grad, arguments
+        )
+
+
+def export(
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    target: str = "cpu",
+    *,
+    options: Mapping[str, Any] | None = None,
+) -> Program:
+    """Compiles `model(*args, **kwargs)` for inference, and leaves the model as it was.
+
+    `dynamic_shapes` is spelled as for `torch.export.export`, and `options` as for the backend.
+    Raises `UnsupportedError` for a model that Husk can't compile.
+    """
+    if target != "cpu":
+        raise HuskError(f"unknown target {target!r}; the only target is 'cpu'")
+    if not isinstance(args, (tuple, list)):
+        raise HuskError(f"args must be a tuple of arguments, not a {type(args).__name__}")
+    with torch.no_grad():
+        return Program(
+            model, tuple(args), dict(kwargs or {}), dynamic_shapes, Options.parse(options)
+        )
+
+
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Says which products with quantized weights in `model(*args, **kwargs)` get a fused kernel.
+
+    The answer is for inference, unless an argument requires a gradient.
+    """
+    try:
+        with torch.set_grad_enabled(_needs_gradient((args, kwargs))):
+            return Program(model, args, kwargs, None, Options()).report()
+    except UnsupportedError as error:
+        return Report([], [], fallback=str(error))
+
+
+def refresh(model: object = None) -> None:
+    """Makes Husk pack weights again on their next use.
+
+    This is needed only after a write that PyTorch does not see, as through a NumPy array. It
+    applies to every model, `model` included.
+    """
+    native.invalidate_packed_weights()

@@ -1,0 +1,65 @@
+"""What Husk made of a model's products with quantized weights."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """One matrix product with a quantized weight, or one lookup of its rows."""
+
+    #: The weight, as the model's code would name it.
+    name: str
+    #: Its output and input features.
+    shape: tuple[int, int]
+    #: The user's "file:line" that computes the product.
+    source: str
+    #: "product" or "embedding".
+    kind: str = "product"
+    #: For a fused product: how the weight is packed, the bits that each of its elements takes with
+    #: its share of the scales, and the kernel that reads it.
+    format: str | None = None
+    bits: float | None = None
+    kernel: str | None = None
+    #: For any other: why it is not fused and what to change, and the operator and the "file:line"
+    #: that stopped fusion.
+    reason: str | None = None
+    op: str | None = None
+    op_source: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """Prints as a table."""
+
+    fused: list[Product]
+    unfused: list[Product]
+    #: The memory that the packed copies of the weights take.
+    packed_bytes: int = 0
+    #: Why the whole call runs through PyTorch, if it does.
+    fallback: str | None = None
+    #: Why each new size needs a new trace, if sizes were to be symbolic and are not.
+    specialized: str | None = None
+
+    def summary(self) -> str:
+        if self.fallback:
+            return f"Nothing is compiled: {self.fallback}"
+        total = len(self.fused) + len(self.unfused)
+        text = f"{len(self.fused)} of {total} quantized products fused"
+        if self.fused:
+            text += f", {self.packed_bytes / 1e6:.3g} MB packed"
+        if self.specialized:
+            text += f"\nSizes are not symbolic: {self.specialized}"
+        return text
+
+    def __repr__(self) -> str:
+        rows = [("weight", "shape", "bits", "result")]
+        for product in (*self.fused, *self.unfused):
+            shape = "{} x {}".format(*product.shape)
+            if product.kernel:
+                bits, result = f"{product.bits:.3g}", f"fused: {product.format} ({product.kernel})"
+            else:
+                bits, result = "", f"unfused: {product.reason}"
+            rows.append((product.name, shape, bits, result))
+        widths = [max(len(row[column]) for row in rows) for column in range(3)]
+        lines = ["  ".join(map(str.ljust, row, [*widths, 0])) for row in rows]
+        return "\n".join([*(lines if len(rows) > 1 else []), self.summary()])
