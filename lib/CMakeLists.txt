@@ -2,7 +2,7 @@ if(HUSK_BUILD_COMPILER)
   add_subdirectory(Dialect/Husk)
   add_subdirectory(Conversion)
   add_subdirectory(Target)
-  add_husk_library(HuskInitAll InitAll.cpp LINK HuskTransforms HuskToCPU)
+  add_husk_library(HuskInitAll InitAll.cpp LINK HuskTransforms HuskToCPU HuskToCUDA)
 endif()
 
 if(HUSK_BUILD_RUNTIME)

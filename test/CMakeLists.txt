@@ -8,6 +8,7 @@ endif()
 if(HUSK_BUILD_RUNTIME)
   find_package(GTest REQUIRED)
   add_executable(husk-unit-tests
+    unit/CUDADriverTest.cpp
     unit/ExecutableTest.cpp
     unit/PackingTest.cpp
     unit/StorageWatchTest.cpp)

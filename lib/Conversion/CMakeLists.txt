@@ -1,3 +1,7 @@
+include_directories(.)
+
+add_husk_library(HuskConversionCommon Common/Expr.cpp Common/Lowering.cpp LINK HuskAnalysis)
+
 add_husk_library(HuskToCPU
   HuskToCPU/BlockProduct.cpp
   HuskToCPU/Decoder.cpp
@@ -6,4 +10,17 @@ add_husk_library(HuskToCPU
   HuskToCPU/MultiplyKernel.cpp
   HuskToCPU/PrepareKernel.cpp
   HuskToCPU/RowsKernel.cpp
-  LINK HuskAnalysis HuskTargetCPU)
+  LINK HuskConversionCommon HuskTargetCPU)
+
+add_husk_library(HuskToCUDA
+  HuskToCUDA/DecodeKernels.cpp
+  HuskToCUDA/DeviceBuilder.cpp
+  HuskToCUDA/HostFunction.cpp
+  HuskToCUDA/HuskToCUDA.cpp
+  HuskToCUDA/MultiplyKernel.cpp
+  HuskToCUDA/PairDecoder.cpp
+  HuskToCUDA/Plan.cpp
+  HuskToCUDA/PrepareKernel.cpp
+  HuskToCUDA/Tile.cpp
+  HuskToCUDA/TileProduct.cpp
+  LINK HuskConversionCommon HuskTargetCUDA)

@@ -1,10 +1,16 @@
 add_library(HuskRuntime STATIC
   Codes.cpp
+  CUDA/CheckedCall.cpp
+  CUDA/CUDADriver.cpp
+  CUDA/Fragments.cpp
+  CUDA/Launch.cpp
+  CUDA/SimulatedDriver.cpp
   Executable.cpp
   Function.cpp
   Groups.cpp
   Journal.cpp
   Kernels.cpp
+  Library.cpp
   Measure.cpp
   OperatorCall.cpp
   Operators.cpp
@@ -13,4 +19,7 @@ add_library(HuskRuntime STATIC
   StorageWatch.cpp
   WeightCache.cpp
   WeightMemory.cpp)
-target_link_libraries(HuskRuntime PUBLIC Husk::Torch PRIVATE nlohmann_json::nlohmann_json)
+target_include_directories(HuskRuntime PRIVATE .)
+target_link_libraries(HuskRuntime
+  PUBLIC Husk::Torch HuskSimulator
+  PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

@@ -2,13 +2,12 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "husk/Runtime/Executable.h"
-#include "Function.h"
-#include "Kernels.h"
+#include "Library.h"
 #include "Operators.h"
 #include "Packing.h"
 #include "WeightCache.h"
 
-#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/DeviceGuard.h>
 #include <nlohmann/json.hpp>
 
 namespace husk::runtime {
@@ -22,6 +21,8 @@ struct PackSite {
   const Function *recipe = nullptr;
   int64_t recipeId = 0;
   std::vector<Plane> planes;
+  /// Where the kernel runs.
+  c10::Device device = c10::kCPU;
   /// What the program was compiled for. Empty if nothing was known yet.
   Measurement expected;
   Registers sources;
@@ -31,37 +32,62 @@ struct PackSite {
 } // namespace
 
 PackedWeight PackSite::evaluate(c10::ArrayRef<at::Tensor> tensors) const {
-  c10::impl::ExcludeDispatchKeyGuard plain(
-      c10::autocast_dispatch_keyset |
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-  std::vector<c10::IValue> results = recipe->finish(
-      recipe->enter(std::vector<c10::IValue>(tensors.begin(), tensors.end())));
-  WeightTerms terms{rows, columns, std::move(results.at(0)).toTensor(), {}};
+  auto plain = belowAutograd();
+  std::vector<c10::IValue> results(tensors.size());
+  std::ranges::transform(tensors, results.begin(), copyToHost);
+  const auto *onGPU = std::ranges::find_if(tensors, &at::Tensor::is_cuda);
+  try {
+    results =
+        recipe->finish(recipe->enter(std::move(results), {.isOnHost = true}));
+  } catch (const RolledBack &error) {
+    if (onGPU == tensors.end())
+      throw;
+    std::string_view message = error.what();
+    return {
+        {"", c10::str("the weight can't be computed on the CPU, where it is "
+                      "packed (",
+                      message.substr(0, message.find('\n')),
+                      "); decode it with PyTorch's own operators")},
+        {}};
+  }
+  WeightTerms terms{
+      rows, columns, std::move(results.at(0)).toTensor(), {}, device.is_cuda()};
   for (size_t position = 0; position < planes.size(); ++position)
     terms.planes[planes[position]] =
         std::move(results.at(position + 1)).toTensor();
 
   auto measured = measure(std::move(terms));
-  if (auto *weight = std::get_if<MeasuredWeight>(&measured))
-    return {{weight->layout.str(), ""}, pack(*weight)};
-  return {{"", std::get<std::string>(measured)}, {}};
+  auto *weight = std::get_if<MeasuredWeight>(&measured);
+  if (!weight)
+    return {{"", std::get<std::string>(measured)}, {}};
+  at::Tensor bytes = device.is_cuda() ? packFragments(*weight) : pack(*weight);
+  // Without a number, the GPU is that of the sources. In a simulation they have
+  // none.
+  if (device.has_index())
+    bytes = bytes.to(device);
+  else if (device.is_cuda() && onGPU != tensors.end())
+    bytes = bytes.to(onGPU->device());
+  return {{weight->layout.str(), ""}, bytes};
 }
 
 struct Executable::Impl {
   Impl(const Json &program, std::string_view image);
-  Frame prepare(std::vector<c10::IValue> arguments);
+  Frame prepare(std::vector<c10::IValue> arguments, Setting setting);
 
-  CodeMapping code;
+  Library library;
+  /// Whether it calls the GPU of its arguments just "cuda".
+  bool followsArguments;
   Function main;
   /// The arguments that the program writes to.
   Registers written;
-  std::map<std::string, Function> recipes;
   std::vector<PackSite> sites;
   WeightCache weights;
 };
 
 Executable::Impl::Impl(const Json &program, std::string_view image)
-    : code(image, program.at("kernels")), main(program.at("main"), code),
+    : library(program, image),
+      followsArguments(program.value("follows_arguments", false)),
+      main(program.at("main"), library),
       written(main.decodeRegisters(program.at("main").at("written"))) {
   for (const Json &fields : program.at("main").at("packs")) {
     std::string name = fields.at("recipe");
@@ -70,9 +96,11 @@ Executable::Impl::Impl(const Json &program, std::string_view image)
     site.index = fields.at("index");
     site.rows = fields.at("rows");
     site.columns = fields.at("columns");
-    site.recipe = &recipes.try_emplace(name, recipe, code).first->second;
+    site.recipe = &library.getFunction("recipes", name);
+    site.device = c10::Device(fields.at("device").get<std::string>());
     site.recipeId = WeightCache::identifyRecipe(
-        Json::array({recipe.at("digest"), site.rows, fields.at("planes")})
+        Json::array({recipe.at("digest"), site.rows, fields.at("planes"),
+                     fields.at("device")})
             .dump());
     for (const Json &planeName : fields.at("planes"))
       for (Plane plane : kPlanes)
@@ -84,8 +112,9 @@ Executable::Impl::Impl(const Json &program, std::string_view image)
   }
 }
 
-Frame Executable::Impl::prepare(std::vector<c10::IValue> arguments) {
-  Frame frame = main.enter(std::move(arguments));
+Frame Executable::Impl::prepare(std::vector<c10::IValue> arguments,
+                                Setting setting) {
+  Frame frame = main.enter(std::move(arguments), setting);
 
   // The compiler took different arguments for different storages.
   auto getStorage = [&](uint32_t index) {
@@ -147,17 +176,61 @@ Executable::Executable(std::string_view program) {
 
 Executable::~Executable() = default;
 
-std::vector<c10::IValue>
-Executable::run(std::vector<c10::IValue> arguments) const {
-  return impl->main.finish(impl->prepare(std::move(arguments)));
+/// The one GPU that all tensors among `arguments` must be on.
+static std::optional<c10::Device>
+findGPU(const std::vector<c10::IValue> &arguments) {
+  std::optional<c10::Device> found;
+  for (const c10::IValue &argument : arguments) {
+    if (!argument.isTensor())
+      continue;
+    c10::Device device = argument.toTensor().device();
+    if (!device.is_cuda() || device != found.value_or(device))
+      throw DeviceError(
+          c10::str("the program was compiled for one GPU, but has a tensor on ",
+                   device, found ? " and another on " + found->str() : "",
+                   "; move the model and its arguments to one GPU"));
+    found = device;
+  }
+  return found;
 }
 
-void Executable::prepare(std::vector<c10::IValue> arguments) const {
-  impl->prepare(std::move(arguments));
+std::vector<c10::IValue> Executable::run(std::vector<c10::IValue> arguments,
+                                         Driver *driver) const {
+  Setting setting{driver, driver && driver->isSimulated()};
+  c10::OptionalDeviceGuard onDevice;
+  if (impl->followsArguments && !setting.isOnHost) {
+    setting.driver = &setting.getDriver();
+    if (std::optional<c10::Device> device = findGPU(arguments))
+      onDevice.reset_device(*device);
+  }
+  return impl->main.finish(impl->prepare(std::move(arguments), setting));
+}
+
+std::vector<at::Tensor>
+Executable::prepare(std::vector<c10::IValue> arguments) const {
+  Frame frame = impl->prepare(std::move(arguments), {});
+  std::vector<at::Tensor> packed;
+  for (const PackSite &site : impl->sites)
+    if (const at::Tensor &bytes = frame[site.result].toTensor();
+        bytes.defined())
+      packed.push_back(bytes);
+  return packed;
 }
 
 size_t Executable::getPackedBytes() const {
   return impl->weights.getPackedBytes();
 }
+
+static std::function<void(const std::string &)> &getWarningHandler() {
+  static std::function<void(const std::string &)> handler =
+      [](const std::string &message) { TORCH_WARN("husk: ", message); };
+  return handler;
+}
+
+void setWarningHandler(std::function<void(const std::string &)> handler) {
+  getWarningHandler() = std::move(handler);
+}
+
+void warn(const std::string &message) { getWarningHandler()(message); }
 
 } // namespace husk::runtime

@@ -2,31 +2,36 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Function.h"
+#include "Library.h"
 #include "husk/Runtime/Executable.h"
 
 #include <nlohmann/json.hpp>
 
 namespace husk::runtime {
 
-static Action decodeAction(const Encoded &encoded, const CodeMapping &code) {
+static Action decodeAction(const Encoded &encoded, Library &library) {
   const Json &op = encoded.fields.at("op");
   if (op == "husk.op")
     return decodeOperatorCall(encoded);
   if (op == "husk.alloc")
     return decodeAlloc(encoded);
   if (op == "husk.launch")
-    return decodeLaunch(encoded, code);
+    return decodeLaunch(encoded, library.code);
+  if (op == "husk.gpu_launch")
+    return decodeGPULaunch(encoded, library);
+  if (op == "husk.checked_call")
+    return decodeCheckedCall(encoded, library);
   // Its weight has no layout yet, so packing stops the run before it gets here.
   if (op == "husk.dequant_matmul" || op == "husk.dequant_rows")
     return [](Frame &) { TORCH_CHECK(false, "a product has no kernel"); };
   return decodeScalarOp(encoded);
 }
 
-Function::Function(const Json &function, const CodeMapping &code)
+Function::Function(const Json &function, Library &library)
     : numRegisters(function.at("registers")),
       numArguments(function.at("arguments")),
-      prologue(decode(function.at("prologue"), code)),
-      body(decode(function.at("body"), code)),
+      prologue(decode(function.at("prologue"), library)),
+      body(decode(function.at("body"), library)),
       results(decodeRegisters(function.at("results"))) {}
 
 Registers Function::decodeRegisters(const Json &list) const {
@@ -36,14 +41,14 @@ Registers Function::decodeRegisters(const Json &list) const {
   return registers;
 }
 
-std::vector<Function::Instruction>
-Function::decode(const Json &list, const CodeMapping &code) const {
+std::vector<Function::Instruction> Function::decode(const Json &list,
+                                                    Library &library) const {
   std::vector<Instruction> instructions;
   for (const Json &fields : list) {
     Encoded encoded{fields, decodeRegisters(fields.at("in")),
                     decodeRegisters(fields.at("out"))};
     instructions.push_back(
-        {decodeAction(encoded, code), decodeRegisters(fields.at("free"))});
+        {decodeAction(encoded, library), decodeRegisters(fields.at("free"))});
   }
   return instructions;
 }
@@ -56,13 +61,21 @@ void Function::run(const std::vector<Instruction> &instructions, Frame &frame) {
   }
 }
 
-Frame Function::enter(std::vector<c10::IValue> arguments) const {
+Frame Function::enter(std::vector<c10::IValue> arguments,
+                      Setting setting) const {
   TORCH_CHECK(arguments.size() == numArguments, "the program takes ",
               numArguments, " arguments, but got ", arguments.size());
-  Frame frame{std::move(arguments), {}, {}};
+  Frame frame{std::move(arguments), {}, {}, setting};
   frame.registers.resize(numRegisters);
   run(prologue, frame);
   return frame;
+}
+
+c10::IValue Function::call(std::vector<c10::IValue> arguments,
+                           Setting setting) const {
+  Frame frame = enter(std::move(arguments), setting);
+  run(body, frame);
+  return std::move(frame[results.at(0)]);
 }
 
 std::vector<c10::IValue> Function::finish(Frame frame) const {
@@ -71,6 +84,10 @@ std::vector<c10::IValue> Function::finish(Frame frame) const {
   } catch (const NotApplicable &error) {
     TORCH_CHECK(frame.journal.rollBack(),
                 "a guard fails after an effect: ", error.what());
+    throw;
+  } catch (const DeviceError &) {
+    // Eager would not fail like this, so it is not asked to try.
+    frame.journal.rollBack();
     throw;
   } catch (const std::exception &error) {
     if (!frame.journal.rollBack())

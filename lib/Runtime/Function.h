@@ -10,12 +10,14 @@ namespace husk::runtime {
 
 class Function {
 public:
-  Function(const Json &function, const CodeMapping &code);
+  Function(const Json &function, Library &library);
 
   /// Starts a run, and checks the guards on sizes.
-  Frame enter(std::vector<c10::IValue> arguments) const;
+  Frame enter(std::vector<c10::IValue> arguments, Setting setting) const;
   /// Runs the rest.
   std::vector<c10::IValue> finish(Frame frame) const;
+  /// Runs all of a function that has one result, and no effect to undo.
+  c10::IValue call(std::vector<c10::IValue> arguments, Setting setting) const;
 
   /// Reads a list of this function's registers.
   Registers decodeRegisters(const Json &list) const;
@@ -26,8 +28,7 @@ private:
     /// The registers that nothing reads afterwards.
     Registers dying;
   };
-  std::vector<Instruction> decode(const Json &list,
-                                  const CodeMapping &code) const;
+  std::vector<Instruction> decode(const Json &list, Library &library) const;
   static void run(const std::vector<Instruction> &instructions, Frame &frame);
 
   size_t numRegisters, numArguments;

@@ -5,6 +5,7 @@
 #define HUSK_LIB_RUNTIME_INSTRUCTION_H
 
 #include "Journal.h"
+#include "husk/Runtime/Driver.h"
 
 #include <ATen/core/ivalue.h>
 #include <nlohmann/json_fwd.hpp>
@@ -15,8 +16,25 @@
 namespace husk::runtime {
 
 class CodeMapping;
+class Library;
 using Json = nlohmann::json;
 using Registers = std::vector<uint32_t>;
+
+/// Where a function runs.
+struct Setting {
+  Driver &getDriver() const { return driver ? *driver : Driver::getCUDA(); }
+  /// The device that stands for `named` in the program.
+  c10::Device place(c10::Device named) const {
+    return isOnHost && named.is_cuda() ? c10::kCPU : named;
+  }
+
+  /// Null for NVIDIA's.
+  Driver *driver = nullptr;
+  /// Whether the CPU stands in for every GPU, as in a recipe or a simulation.
+  bool isOnHost = false;
+  /// See `GPULaunch::isCheck`.
+  bool isCheck = false;
+};
 
 /// The state of one run of a function.
 struct Frame {
@@ -26,6 +44,7 @@ struct Frame {
   /// Kept between operator calls to save allocations.
   std::vector<c10::IValue> stack;
   Journal journal;
+  Setting setting;
 };
 
 /// An instruction as it is read: its operands, its results and its own fields.
@@ -42,8 +61,19 @@ Action decodeOperatorCall(const Encoded &encoded);
 /// `husk.alloc` and `husk.launch`.
 Action decodeAlloc(const Encoded &encoded);
 Action decodeLaunch(const Encoded &encoded, const CodeMapping &code);
+/// `husk.gpu_launch` and `husk.checked_call`.
+Action decodeGPULaunch(const Encoded &encoded, Library &library);
+Action decodeCheckedCall(const Encoded &encoded, Library &library);
 /// The `arith` ops, `husk.extent` and the two `husk.assume` ops.
 Action decodeScalarOp(const Encoded &encoded);
+
+/// Whether a kernel can read `tensor` where it is.
+inline bool isPlainMemory(const at::Tensor &tensor) {
+  return tensor.is_contiguous() && !tensor.is_neg() && !tensor._is_zerotensor();
+}
+
+/// Passes `message` to the handler of `setWarningHandler`.
+void warn(const std::string &message);
 
 /// A number, string, dtype or None.
 c10::IValue decodeConstant(const Json &constant);

@@ -3,17 +3,11 @@
 
 #include "Journal.h"
 
-#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/core/List.h>
 #include <ATen/core/Tensor.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
 namespace husk::runtime {
-
-static c10::impl::ExcludeDispatchKeyGuard belowAutograd() {
-  return {c10::autocast_dispatch_keyset |
-          c10::autograd_dispatch_keyset_with_ADInplaceOrView};
-}
 
 void Journal::saveTensor(const at::Tensor &target, std::string_view name,
                          c10::ArrayRef<c10::IValue> arguments) {
@@ -45,10 +39,11 @@ void Journal::saveTensor(const at::Tensor &target, std::string_view name,
   }
 }
 
-void Journal::saveGenerator() {
-  if (std::exchange(hasGenerator, true))
+void Journal::saveGenerator(c10::Device device) {
+  if (device.is_meta() || std::ranges::count(savedGenerators, device))
     return;
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  savedGenerators.push_back(device);
+  at::Generator generator = at::globalContext().defaultGenerator(device);
   std::scoped_lock lock(generator.mutex());
   steps.emplace_back([generator, state = generator.get_state()]() mutable {
     std::scoped_lock lock(generator.mutex());

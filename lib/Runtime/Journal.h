@@ -5,12 +5,19 @@
 #define HUSK_LIB_RUNTIME_JOURNAL_H
 
 #include <ATen/core/ivalue.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <functional>
 #include <string_view>
 #include <vector>
 
 namespace husk::runtime {
+
+/// For the operators that the runtime calls on its own account.
+[[nodiscard]] inline c10::impl::ExcludeDispatchKeyGuard belowAutograd() {
+  return {c10::autocast_dispatch_keyset |
+          c10::autograd_dispatch_keyset_with_ADInplaceOrView};
+}
 
 /// A program holds neither the `try` blocks of its source nor the order of its
 /// attribute stores. So only eager PyTorch can fail as eager does, and it needs
@@ -21,8 +28,8 @@ public:
   /// in `target`. That costs about as much as the write itself.
   void saveTensor(const at::Tensor &target, std::string_view name,
                   c10::ArrayRef<c10::IValue> arguments);
-  /// Saves the state of the CPU's random numbers.
-  void saveGenerator();
+  /// Saves the state of that device's random numbers.
+  void saveGenerator(c10::Device device);
   /// Notes an effect that has not been saved.
   void commit() { isComplete = false; }
 
@@ -31,7 +38,8 @@ public:
 
 private:
   std::vector<std::function<void()>> steps;
-  bool isComplete = true, hasGenerator = false;
+  std::vector<c10::Device> savedGenerators;
+  bool isComplete = true;
 };
 
 } // namespace husk::runtime

@@ -8,6 +8,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 #include <c10/util/error.h>
 #include <nlohmann/json.hpp>
 
@@ -53,13 +54,17 @@ Action decodeAlloc(const Encoded &encoded) {
   TORCH_CHECK(std::cmp_equal(std::ranges::count(shape, -1), encoded.in.size()),
               "an allocation lacks a size");
   return [shape, dtype = decodeDtype(encoded.fields.at("dtype")),
+          device = c10::Device(encoded.fields.at("device").get<std::string>()),
           in = encoded.in, out = encoded.out.at(0)](Frame &frame) {
     c10::DimVector sizes(shape.begin(), shape.end());
     auto next = in.begin();
     for (int64_t &size : sizes)
       if (size < 0)
         size = frame[*next++].toInt();
-    frame[out] = at::Tensor(at::detail::empty_cpu(sizes, dtype));
+    c10::Device actual = frame.setting.place(device);
+    frame[out] = actual.is_cpu()
+                     ? at::Tensor(at::detail::empty_cpu(sizes, dtype))
+                     : at::empty(sizes, at::dtype(dtype).device(actual));
   };
 }
 
@@ -101,8 +106,7 @@ Action decodeLaunch(const Encoded &encoded, const CodeMapping &code) {
         continue;
       }
       const at::Tensor *tensor = &frame[index].toTensor();
-      if (!tensor->is_contiguous() || tensor->is_neg() ||
-          tensor->_is_zerotensor())
+      if (!isPlainMemory(*tensor))
         tensor =
             &copies.emplace_back(tensor->clone(at::MemoryFormat::Contiguous));
       auto address = reinterpret_cast<intptr_t>(tensor->const_data_ptr());

@@ -39,6 +39,47 @@ static at::Tensor toCommonType(const at::Tensor &tensor) {
                                              : tensor.resolve_neg();
 }
 
+/// Moves powers of two from the table and the factors to the planes, which
+/// changes no product. Then no entry and no scaled input overflows in float16,
+/// and as few as possible lose bits.
+static void balance(MeasuredWeight &weight) {
+  auto &[scale, zero, offset] = weight.planes;
+  auto multiply = [](double unit, std::initializer_list<at::Tensor *> tensors) {
+    for (at::Tensor *tensor : tensors)
+      if (tensor->defined())
+        *tensor = tensor->mul(unit);
+  };
+  auto getUnit = [](const at::Tensor &values) {
+    auto largest = values.abs().max().item<double>();
+    return largest == 0 ? 1 : std::exp2(std::ceil(std::log2(largest)));
+  };
+  if (weight.factors.defined()) {
+    double unit = getUnit(weight.factors);
+    multiply(1 / unit, {&weight.factors});
+    multiply(unit, {&scale, &offset});
+  }
+  if (!weight.table.defined() || !scale.defined())
+    return;
+  if (double unit = getUnit(weight.table); unit < 1 || unit > 0x1p15) {
+    multiply(0x1p8 / unit, {&weight.table, &zero});
+    multiply(unit / 0x1p8, {&scale});
+  }
+}
+
+/// Without a base, one subtraction in bfloat16 takes off both an 8-bit zero
+/// point and the number that has made the code a float.
+static void moveBaseToZero(MeasuredWeight &weight) {
+  at::Tensor &zero = weight.planes[Zero];
+  if (!zero.defined() || weight.layout.base == 0)
+    return;
+  at::Tensor moved = zero.sub(weight.layout.base);
+  if (!zero.equal(zero.round()) ||
+      !moved.equal(moved.clamp(INT8_MIN, INT8_MAX)))
+    return;
+  zero = moved;
+  weight.layout.base = 0;
+}
+
 std::variant<MeasuredWeight, std::string> measure(WeightTerms terms) {
   try {
     MeasuredWeight weight;
@@ -46,6 +87,10 @@ std::variant<MeasuredWeight, std::string> measure(WeightTerms terms) {
                        .reshape({terms.rows, terms.columns});
     findGroups(terms, weight);
     encodeCodes(weight);
+    if (terms.isForGPU) {
+      balance(weight);
+      moveBaseToZero(weight);
+    }
     for (Plane plane : kPlanes)
       weight.layout.planes[plane] =
           narrow(weight.planes[plane], plane == Scale ? 1 : 0);

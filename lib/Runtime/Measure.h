@@ -18,6 +18,8 @@ struct WeightTerms {
   at::Tensor codes;
   /// Indexed by `Plane`, and undefined where absent.
   std::array<at::Tensor, kPlanes.size()> planes;
+  /// Whether its kernel decodes, and scales its input, in 16-bit floats.
+  bool isForGPU = false;
 };
 
 /// A weight in the terms of its layout. All tensors are contiguous, and those

@@ -23,6 +23,8 @@ public:
   c10::IValue build(Frame &frame) const {
     if (source)
       return coerce(frame[*source]);
+    if (constant.isDevice())
+      return frame.setting.place(constant.toDevice());
     return elementType ? buildList(frame) : constant;
   }
 
@@ -114,9 +116,9 @@ private:
   std::vector<size_t> newReturns;
   bool records;
   c10::DispatchKeySet excluded;
-  /// The tensors, and whether the random numbers, are saved before the call.
+  /// The tensors, and the device's random numbers, that are saved before it.
   Registers saved;
-  bool savesGenerator;
+  std::optional<c10::Device> savedGenerator;
   /// Whether it has an effect that is not saved.
   bool commits;
 };
@@ -135,10 +137,12 @@ OperatorCall::OperatorCall(const Encoded &encoded)
       records(encoded.fields.at("autograd") == "record"),
       // The trace was taken below autocast, so it already holds the casts.
       excluded(c10::autocast_dispatch_keyset),
-      savesGenerator(encoded.fields.value("saves_generator", false)),
       commits(encoded.fields.value("commits", false)) {
   for (size_t number : encoded.fields.value("saves", Registers()))
     saved.push_back(encoded.in.at(number));
+  if (encoded.fields.contains("saves_generator"))
+    savedGenerator.emplace(
+        encoded.fields["saves_generator"].get<std::string>());
   if (encoded.fields.value("raw", false))
     excluded = excluded | c10::DispatchKeySet({c10::DispatchKey::Conjugate,
                                                c10::DispatchKey::Negative});
@@ -172,8 +176,8 @@ void OperatorCall::saveEffects(Frame &frame) const {
   for (uint32_t index : saved)
     frame.journal.saveTensor(frame[index].toTensor(),
                              handle.operator_name().name, frame.stack);
-  if (savesGenerator)
-    frame.journal.saveGenerator();
+  if (savedGenerator)
+    frame.journal.saveGenerator(frame.setting.place(*savedGenerator));
   if (commits)
     frame.journal.commit();
 }

@@ -16,12 +16,6 @@ static constexpr int64_t kStepCodes = PackedLayout::kStepCodes;
 /// The codes of a step, each at its place.
 using Step = std::array<uint8_t, kStepCodes>;
 
-static const uint8_t *getData(const at::Tensor &tensor) {
-  return tensor.defined()
-             ? static_cast<const uint8_t *>(tensor.const_data_ptr())
-             : nullptr;
-}
-
 /// Writes the slice of `Bits` bits, if codes of `bits` bits have one.
 template <int64_t Bits>
 static void writeSlice(const Step &codes, int64_t bits, uint8_t *step) {

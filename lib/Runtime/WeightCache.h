@@ -15,6 +15,9 @@
 
 namespace husk::runtime {
 
+/// `source` on the CPU, with the same strides.
+at::Tensor copyToHost(const at::Tensor &source);
+
 struct PackedWeight {
   Measurement measurement;
   /// Undefined if the measurement is an obstacle.

@@ -1,3 +1,8 @@
-add_husk_library(HuskTargetCPU CPU/CodeImage.cpp CPU/Link.cpp CPU/LowerToLLVM.cpp CPU/Processor.cpp)
+include_directories(.)
+
+add_husk_library(HuskTargetCommon Common/Backend.cpp)
+add_husk_library(HuskTargetCPU CPU/CodeImage.cpp CPU/Link.cpp CPU/LowerToLLVM.cpp CPU/Processor.cpp
+  LINK HuskTargetCommon)
+add_husk_library(HuskTargetCUDA CUDA/PTX.cpp LINK HuskTargetCommon)
 add_husk_library(HuskTargetProgram Program/Boundary.cpp Program/Export.cpp Program/Instructions.cpp
   LINK HuskAnalysis)

@@ -5,6 +5,7 @@
 #include "Guard.h"
 #include "Simulation.h"
 #include "husk/Runtime/Executable.h"
+#include "husk/Runtime/SimulatedDriver.h"
 
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -35,6 +36,9 @@ static py::object toObject(const c10::IValue &value) {
   return value.isInt() ? py::cast(value.toInt()) : py::cast(value.toDouble());
 }
 
+/// What the runtime has warned of during this thread's call.
+static thread_local std::vector<std::string> pendingWarnings;
+
 /// Calls `body` without the GIL. PyTorch's errors and warnings become what they
 /// would in eager, and the ways of declining a call become husk._C's own.
 template <typename Body>
@@ -51,6 +55,10 @@ static void callRuntime(Body body) {
     raise("NotApplicable", py::str(error.what()));
   } catch (const RolledBack &error) {
     raise("RolledBack", py::str(error.what()));
+  } catch (const DeviceError &error) {
+    py::set_error(py::module_::import("husk.errors").attr("DeviceError"),
+                  error.what());
+    throw py::error_already_set();
   } catch (const LayoutsChanged &error) {
     py::dict measurements;
     for (const auto &[index, measurement] : error.measurements)
@@ -58,7 +66,34 @@ static void callRuntime(Body body) {
           py::make_tuple(measurement.layout, measurement.obstacle);
     raise("LayoutsChanged", measurements);
   }
+  for (const std::string &message : std::exchange(pendingWarnings, {}))
+    py::module_::import("warnings")
+        .attr("warn")("husk: " + message,
+                      py::module_::import("husk.errors").attr("HuskWarning"));
   END_HANDLE_TH_ERRORS_PYBIND
+}
+
+/// All that a CUDA graph has built in: the integers, sizes and strides among
+/// `arguments`, and where each tensor starts. Python's own `data_ptr` would
+/// count as a write.
+static std::pair<py::bytes, std::vector<uintptr_t>>
+locate(const py::list &arguments) {
+  std::vector<int64_t> numbers;
+  std::vector<uintptr_t> addresses;
+  for (const c10::IValue &value : toValues(arguments)) {
+    if (value.isInt()) {
+      numbers.push_back(value.toInt());
+      addresses.push_back(0);
+      continue;
+    }
+    const at::Tensor &tensor = value.toTensor();
+    for (c10::IntArrayRef extents : {tensor.sizes(), tensor.strides()})
+      numbers.insert(numbers.end(), extents.begin(), extents.end());
+    addresses.push_back(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()));
+  }
+  return {py::bytes(reinterpret_cast<const char *>(numbers.data()),
+                    numbers.size() * sizeof(int64_t)),
+          addresses};
 }
 
 static void bindRuntime(py::module_ &module) {
@@ -73,23 +108,39 @@ static void bindRuntime(py::module_ &module) {
             [&] { executable = std::make_unique<Executable>(program); });
         return executable;
       }))
-      .def("run",
-           [](const Executable &executable, const py::list &arguments) {
-             std::vector<c10::IValue> values = toValues(arguments);
-             callRuntime([&] { values = executable.run(std::move(values)); });
-             py::list results;
-             for (const c10::IValue &value : values)
-               results.append(toObject(value));
-             return results;
-           })
+      .def(
+          "run",
+          [](const Executable &executable, const py::list &arguments,
+             SimulatedDriver *driver) {
+            std::vector<c10::IValue> values = toValues(arguments);
+            callRuntime(
+                [&] { values = executable.run(std::move(values), driver); });
+            py::list results;
+            for (const c10::IValue &value : values)
+              results.append(toObject(value));
+            return results;
+          },
+          py::arg("arguments"), py::arg("driver") = py::none())
       .def("prepare",
            [](const Executable &executable, const py::list &arguments) {
              std::vector<c10::IValue> values = toValues(arguments);
-             callRuntime([&] { executable.prepare(std::move(values)); });
+             std::vector<at::Tensor> packed;
+             callRuntime(
+                 [&] { packed = executable.prepare(std::move(values)); });
+             return packed;
            })
       .def("packed_bytes", &Executable::getPackedBytes,
            py::call_guard<py::gil_scoped_release>());
   module.def("invalidate_packed_weights", invalidatePackedWeights);
+  module.def("locate", locate);
+  // A replay writes behind PyTorch's back.
+  module.def("note_write", [](const at::Tensor &tensor) {
+    tensor.mutable_data_ptr();
+    if (!tensor.is_inference())
+      tensor.unsafeGetTensorImpl()->bump_version();
+  });
+  setWarningHandler(
+      [](const std::string &message) { pendingWarnings.push_back(message); });
 }
 
 static void bindGuards(py::module_ &module) {
@@ -130,9 +181,9 @@ static void bindGuards(py::module_ &module) {
 
 PYBIND11_MODULE(_C, module) {
   module.attr("TORCH_VERSION") = HUSK_TORCH_VERSION;
+  bindSimulator(module);
   bindRuntime(module);
   bindGuards(module);
-  bindSimulator(module);
   py::class_<CallWatcher>(module, "CallWatcher")
       .def(py::init<py::function>())
       .def("stop", &CallWatcher::stop);

@@ -2,7 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Simulation.h"
-#include "husk/Simulator/Simulator.h"
+#include "husk/Runtime/SimulatedDriver.h"
 
 #include <pybind11/stl.h>
 
@@ -18,6 +18,15 @@ static Argument toArgument(py::handle value) {
   auto pair = value.cast<py::tuple>();
   return Buffer(static_cast<std::byte *>(PyLong_AsVoidPtr(pair[0].ptr())),
                 pair[1].cast<size_t>());
+}
+
+static py::list toRows(const std::vector<Counts> &counts) {
+  py::list rows;
+  for (const Counts &row : counts)
+    rows.append(py::make_tuple(row.line, row.opcode, row.executed,
+                               row.globalBytesRead, row.globalBytesWritten,
+                               row.bankConflicts));
+  return rows;
 }
 
 void husk::python::bindSimulator(py::module_ &module) {
@@ -38,11 +47,17 @@ void husk::python::bindSimulator(py::module_ &module) {
       py::gil_scoped_release released;
       counts = Module(ptx).launch(kernel, launch);
     }
-    py::list rows;
-    for (const Counts &row : counts)
-      rows.append(py::make_tuple(row.line, row.opcode, row.executed,
-                                 row.globalBytesRead, row.globalBytesWritten,
-                                 row.bankConflicts));
-    return rows;
+    return toRows(counts);
   });
+
+  using husk::runtime::SimulatedDriver;
+  py::class_<SimulatedDriver>(module, "SimulatedDriver")
+      .def(py::init<uint64_t>())
+      .def("records", [](const SimulatedDriver &driver) {
+        py::list records;
+        for (const SimulatedDriver::Record &record : driver.records)
+          records.append(py::make_tuple(record.kernel, record.grid,
+                                        toRows(record.counts)));
+        return records;
+      });
 }

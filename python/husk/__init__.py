@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from husk.errors import CompileError, HuskError, HuskWarning, UnsupportedError
+from husk.errors import CompileError, DeviceError, HuskError, HuskWarning, UnsupportedError
 
 if TYPE_CHECKING:
     from husk import testing as testing
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CompileError",
+    "DeviceError",
     "HuskError",
     "HuskWarning",
     "Product",

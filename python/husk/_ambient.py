@@ -11,6 +11,8 @@ class Ambient(NamedTuple):
     inference: bool
     autocast: bool
     autocast_dtype: torch.dtype
+    cuda_autocast: bool
+    cuda_autocast_dtype: torch.dtype
     default_dtype: torch.dtype
     torch_function: bool
     function_modes: int
@@ -29,6 +31,8 @@ def current() -> Ambient:
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu"),
         torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda"),
+        torch.get_autocast_dtype("cuda"),
         torch.get_default_dtype(),
         torch._C._is_torch_function_enabled(),
         torch._C._len_torch_function_stack(),
@@ -48,5 +52,7 @@ def restore(before: Ambient) -> None:
     torch.set_grad_enabled(before.grad)
     torch.set_autocast_enabled("cpu", before.autocast)
     torch.set_autocast_dtype("cpu", before.autocast_dtype)
+    torch.set_autocast_enabled("cuda", before.cuda_autocast)
+    torch.set_autocast_dtype("cuda", before.cuda_autocast_dtype)
     if torch.get_default_dtype() != before.default_dtype:
         torch.set_default_dtype(before.default_dtype)

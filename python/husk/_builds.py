@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from husk._compiler import compile_module
+from husk._gpus import apply_devices
 from husk._layouts import describe_layout
 from husk._native import native
 from husk._options import Options
@@ -33,16 +34,24 @@ class Builds:
     later repeat the second step."""
 
     def __init__(self, trace: Trace, options: Options, source_line: str) -> None:
-        self._text, self._options, self._source_line = trace.text, options, source_line
-        self._specialized = trace.specialized
+        self._text, self._source_line = trace.text, source_line
+        self._options, refusal = apply_devices(trace.gpus, options)
+        self._specialized, self._has_data = trace.specialized, trace.has_data
         self._build = self._compile(())
         self._builds: dict[Layouts, _Build] = {}
         #: All builds take and return the same.
         self.boundary = self._build.boundary
         products = self.boundary["products"]
         self._weights = [trace.facts[product["source"][1]].weight for product in products]
-        if products and not trace.has_data:
-            self._build = self._compile(('"fake tensors have no values to pack"',) * len(products))
+        #: Why the GPU gets no kernels, if it has any use for them.
+        self.refusal = refusal if products else None
+        reason = refusal if trace.has_data else "fake tensors have no values to pack"
+        if products and reason:
+            self._build = self._compile((syntax.string(reason),) * len(products))
+
+    @property
+    def uses_gpu(self) -> bool:
+        return bool(self._options.gpu) and self._has_data
 
     def call(
         self, method: Callable[[native.Executable, list[Any]], Result], inputs: list[Any]
@@ -80,7 +89,8 @@ class Builds:
 
     def emit(self, stage: str) -> str:
         """The traced module, or what `husk-compile --emit` makes of it."""
-        module = self._module(self._build.layouts)
+        # Fake weights can't be measured, but what has been recognized can be shown.
+        module = self._module(self._build.layouts if self._has_data else ())
         if stage == "traced":
             return module
         return compile_module(module, stage, self._options, self._source_line).decode()

@@ -21,13 +21,23 @@ _log = logging.getLogger("husk")
 _MISS, _EAGER = object(), object()
 
 
+class _WarnOnce:
+    def __init__(self) -> None:
+        self._kinds: set[str] = set()
+
+    def __call__(self, message: str, kind: str = "") -> None:
+        if (kind := kind or message) not in self._kinds:
+            self._kinds.add(kind)
+            warnings.warn(f"husk: {message}", HuskWarning, stacklevel=2)
+
+
 class Compiled:
     def __init__(self, target: Target, policy: Policy, options: Options) -> None:
         self._target, self._policy, self._options = target, policy, options
         self._place = spell(target.place)
         # Replaced and never changed, so a call can read it without the turn.
         self._entries: tuple[Guarded, ...] = ()
-        self._warned: set[str] = set()
+        self._warn = _WarnOnce()
 
     def __call__(self, arguments: list[Any]) -> Any:
         if TURN.thread and TURN.is_mine:
@@ -56,6 +66,29 @@ class Compiled:
             if traced.failure:
                 raise traced.failure
             return self._add(traced, ambient)
+
+    def simulate(self, arguments: list[Any], driver: native.SimulatedDriver) -> Any:
+        """Runs a program with `driver`, and never the function itself."""
+        ambient, is_new = _ambient.current(), False
+        guarded = arguments + _ambient.function_modes(ambient)
+        declined: dict[Guarded, str] = {
+            entry: "" for entry in self._entries if isinstance(entry, Fallback)
+        }
+        while (found := self._find(ambient, guarded, declined)) or not is_new:
+            if not found:
+                self.specialize(arguments)
+                is_new = True
+                continue
+            entry, objects = found
+            assert isinstance(entry, Specialization)
+            try:
+                return entry.run(objects, driver)
+            except native.NotApplicable as error:
+                declined[entry] = f"it does not hold that {error}"
+            except native.RolledBack as error:
+                raise HuskError(f"{self._place}: an operator raised '{error}'") from None
+        reason = declined.get(self._entries[0]) or self._entries[0].mismatch(ambient, guarded)
+        raise HuskError(f"{self._place}: the program can't be simulated, since {reason}")
 
     def _find(
         self, ambient: _ambient.Ambient, arguments: list[Any], declined: dict[Guarded, str]
@@ -105,7 +138,7 @@ class Compiled:
         traced = trace(self._target, arguments, self._policy, is_live=True)
         if not traced.is_live:
             with contextlib.suppress(UnsupportedError):
-                self._warn_of_gradients(self._add(traced, ambient))
+                self._warn_of_unfused(self._add(traced, ambient))
             if (result := self._try(ambient, arguments, declined)) is not _MISS:
                 return result
             traced = trace(self._target, arguments, None, is_live=True)
@@ -123,7 +156,7 @@ class Compiled:
             self._entries = (*self._entries, Fallback(traced, ambient))
             self._fall_back(str(error), str(error))
             return traced.result
-        self._warn_of_gradients(entry)
+        self._warn_of_unfused(entry)
         # Where it is harmless, even the first result comes from the program, as later ones will.
         if not traced.has_effects and (objects := entry.match(ambient, arguments)) is not None:
             with contextlib.suppress(native.NotApplicable, native.RolledBack):
@@ -132,7 +165,7 @@ class Compiled:
 
     def _add(self, traced: Trace, ambient: _ambient.Ambient) -> Specialization:
         try:
-            entry = Specialization(traced, ambient, self._options, self._place)
+            entry = Specialization(traced, ambient, self._options, self._place, self._warn)
             with contextlib.suppress(native.NotApplicable):
                 entry.prepare(traced)
         finally:
@@ -140,18 +173,15 @@ class Compiled:
         self._entries = (entry, *self._entries)
         return entry
 
-    def _warn_of_gradients(self, entry: Specialization) -> None:
+    def _warn_of_unfused(self, entry: Specialization) -> None:
+        if entry.refusal:
+            self._warn(f"{self._place}: the products run unfused, since {entry.refusal}")
         if slow := [p for p in entry.report().unfused if "gradient" in (p.reason or "")]:
             self._warn(
-                "gradient",
                 f"{slow[0].source}: {len(slow)} of the products with quantized weights run "
                 "unfused, since they need gradients; for inference, use torch.no_grad()",
+                "gradient",
             )
 
     def _fall_back(self, kind: str, reason: str) -> None:
-        self._warn(kind, f"{reason}; running through PyTorch instead")
-
-    def _warn(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            warnings.warn(f"husk: {message}", HuskWarning, stacklevel=2)
+        self._warn(f"{reason}; running through PyTorch instead", kind)

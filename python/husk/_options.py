@@ -13,10 +13,17 @@ PRECISIONS = ("default", "exact", "fast")
 class Options:
     precision: str = "default"
     cpu: str = "native"
+    # The rest is not among the user's `options`.
+    #: The architecture of the GPU. Empty for that of the tensors.
+    gpu: str = ""
+    #: Whether what is traced on the CPU is to compute on that GPU.
+    moves_to_gpu: bool = False
+    #: Whether calls are replayed as CUDA graphs.
+    captures: bool = False
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None) -> Self:
-        known = [field.name for field in dataclasses.fields(cls)]
+        known = ["precision", "cpu"]
         for name, value in (options or {}).items():
             if name not in known:
                 raise HuskError(f"unknown option {name!r}; the options are {_join(known)}")
@@ -36,7 +43,10 @@ class Options:
 
     def flags(self) -> list[str]:
         """The same options as husk-compile takes them."""
-        return [f"--precision={self.precision}", f"--cpu={self.cpu}"]
+        flags = [f"--precision={self.precision}", f"--cpu={self.cpu}"]
+        return (
+            flags + [f"--gpu={self.gpu}"] * bool(self.gpu) + ["--move-to-gpu"] * self.moves_to_gpu
+        )
 
 
 def _join(names: list[str] | tuple[str, ...]) -> str:

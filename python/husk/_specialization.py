@@ -1,5 +1,7 @@
 """One compiled trace, with the guard that says when it applies."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ import torch
 from husk import _ambient
 from husk._builds import Builds
 from husk._epilogue import Epilogue
+from husk._graphs import Graphs
 from husk._native import native
 from husk._options import Options
 from husk._trace import Trace
@@ -61,9 +64,21 @@ class Fallback(Guarded):
 
 class Specialization(Guarded):
     def __init__(
-        self, trace: Trace, ambient: _ambient.Ambient, options: Options, source_line: str
+        self,
+        trace: Trace,
+        ambient: _ambient.Ambient,
+        options: Options,
+        source_line: str,
+        warn: Callable[[str], None],
     ) -> None:
         builds = self._builds = Builds(trace, options, source_line)
+        self.refusal = builds.refusal
+        self._run: Callable[[native.Executable, list[Any]], list[Any]] = native.Executable.run
+        if options.captures and builds.uses_gpu:
+            self._run = Graphs(
+                builds.boundary["capture"],
+                lambda reason: warn(f"{source_line}: it runs without a CUDA graph, since {reason}"),
+            ).run
         self.emit, self.report = builds.emit, builds.report
         self._epilogue = Epilogue(builds.boundary, trace)
         self._sources = [name for _, name in builds.boundary["sources"]]
@@ -76,11 +91,15 @@ class Specialization(Guarded):
         names = [ARGUMENTS, *builds.boundary["guards"]]
         super().__init__(trace, ambient, names, self._sources + self._epilogue.objects)
 
-    def run(self, objects: list[Any]) -> Any:
+    def run(self, objects: list[Any], driver: native.SimulatedDriver | None = None) -> Any:
         """Takes what `match` gave. Raises `NotApplicable` if a guard on sizes or values fails."""
-        count = len(self._sources)
-        results = self._builds.call(native.Executable.run, self._make_plain(objects[:count]))
-        return self._epilogue.run(results, objects[count:])
+        run = functools.partial(native.Executable.run, driver=driver) if driver else self._run
+        results = self._builds.call(run, self.find_inputs(objects))
+        return self._epilogue.run(results, objects[len(self._sources) :])
+
+    def find_inputs(self, objects: list[Any]) -> list[Any]:
+        """What the program takes, from what `match` gave."""
+        return self._make_plain(objects[: len(self._sources)])
 
     def prepare(self, trace: Trace) -> None:
         """Packs the weights that `trace` saw and compiles their kernels. This runs nothing."""

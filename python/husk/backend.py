@@ -1,5 +1,6 @@
 """The `torch.compile` backend."""
 
+import dataclasses
 import functools
 import operator
 import re
@@ -28,7 +29,8 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Compiles a graph of Dynamo's, whose inputs are still subclasses. Any `mode` is accepted.
+    """Compiles a graph of Dynamo's, whose inputs are still subclasses. Any `mode` is accepted,
+    and those that use CUDA graphs under Inductor do so here.
 
     The work waits for the first call. That has the real tensors and the real grad mode, and an
     error there reaches the user as it is, where one here would come wrapped in Dynamo's.
@@ -37,6 +39,7 @@ def compile_graph(
         parsed = Options.parse(options)
     except HuskError as error:
         return functools.partial(_raise, error)
+    parsed = dataclasses.replace(parsed, captures=mode in ("reduce-overhead", "max-autotune"))
 
     inputs = graph.graph.find_nodes(op="placeholder")
     examples = [node.meta.get("example_value") for node in inputs]

@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from husk._compiled import Compiled
+from husk._gpus import apply_target
 from husk._jit import unwrap
 from husk._native import native
 from husk._options import Options
@@ -47,12 +48,26 @@ class Program:
         target = Target.around(
             call, lambda _: [*signature.labels, ""], find_place() or ("<husk>", 0)
         )
+        target.is_for_gpu = options.moves_to_gpu
+        self._options = options
         self._compiled = Compiled(target, signature, options)
         arguments = signature.flatten(args, kwargs)
         signature.check(arguments)
         self._example = self._compiled.specialize([*arguments, model])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._compiled, args, kwargs)
+
+    def _simulate(
+        self, driver: native.SimulatedDriver, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if not self._options.gpu:
+            raise HuskError("only a program that was exported for a CUDA target can be simulated")
+        return self._call(lambda given: self._compiled.simulate(given, driver), args, kwargs)
+
+    def _call(
+        self, run: Callable[[list[Any]], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         arguments = self._signature.flatten(args, kwargs)
         self._signature.check(arguments)
         if _needs_gradient(arguments):
@@ -61,7 +76,7 @@ class Program:
                 'under torch.no_grad(), or use torch.compile(backend="husk")'
             )
         with torch.no_grad():
-            return self._compiled([*arguments, self._model])
+            return run([*arguments, self._model])
 
     def mlir(self, stage: str) -> str:
         """The program for the example, as text that `husk-opt` parses.
@@ -75,7 +90,7 @@ class Program:
         return self._example.emit(stage)
 
     def assembly(self) -> dict[str, str]:
-        """The machine code of each generated kernel, by name."""
+        """The assembly, or the PTX, of each generated kernel, by name."""
         return dict(json.loads(self._example.emit("assembly")))
 
     def report(self) -> Report:
@@ -102,16 +117,14 @@ def export(
     """Compiles `model(*args, **kwargs)` for inference, and leaves the model as it was.
 
     `dynamic_shapes` is spelled as for `torch.export.export`, and `options` as for the backend.
+    With a `target` such as "cuda:sm_90", tensors on the CPU stand for those on that GPU.
     Raises `UnsupportedError` for a model that Husk can't compile.
     """
-    if target != "cpu":
-        raise HuskError(f"unknown target {target!r}; the only target is 'cpu'")
+    parsed = apply_target(target, Options.parse(options))
     if not isinstance(args, (tuple, list)):
         raise HuskError(f"args must be a tuple of arguments, not a {type(args).__name__}")
     with torch.no_grad():
-        return Program(
-            model, tuple(args), dict(kwargs or {}), dynamic_shapes, Options.parse(options)
-        )
+        return Program(model, tuple(args), dict(kwargs or {}), dynamic_shapes, parsed)
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from husk._native import native
-from husk.errors import HuskError
+from husk.errors import DeviceError, HuskError
+from husk.program import Program
 
-__all__ = ["Counts", "Profile", "SimulationError", "run_ptx"]
+__all__ = ["Counts", "Launch", "Profile", "SimulationError", "profile", "run_ptx", "simulate"]
 
 
 class SimulationError(HuskError):
@@ -39,6 +40,40 @@ class Profile:
     global_bytes_written: int
     bank_conflicts: int
 
+    @classmethod
+    def _sum(cls, rows: list[tuple[Any, ...]], *rest: Any) -> Self:
+        totals = (sum(row[column] for row in rows) for column in range(2, len(Counts._fields)))
+        return cls(list(map(Counts._make, rows)), *totals, *rest)
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch(Profile):
+    """What one of a program's launches did."""
+
+    #: Its name in `Program.assembly()`.
+    kernel: str
+    grid: tuple[int, ...]
+
+
+def simulate(program: Program, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a program that was exported for a CUDA target, with CPU tensors.
+
+    Its PTX runs in the simulator, and its other ops through PyTorch on the CPU.
+    """
+    return profile(program, *args, **kwargs)[0]
+
+
+def profile(program: Program, /, *args: Any, **kwargs: Any) -> tuple[Any, list[Launch]]:
+    """What `simulate` gives, and the launches that it took."""
+    if not isinstance(program, Program):
+        raise HuskError(f"simulate takes what husk.export gives, not a {type(program).__name__}")
+    driver = native.SimulatedDriver(0)
+    try:
+        result = program._simulate(driver, args, kwargs)
+    except DeviceError as fault:
+        raise SimulationError(str(fault)) from None
+    return result, [Launch._sum(rows, name, tuple(grid)) for name, grid, rows in driver.records()]
+
 
 def run_ptx(
     ptx: str,
@@ -61,8 +96,7 @@ def run_ptx(
         rows = native.run_ptx(ptx, kernel, *sizes, shared_bytes, arguments, seed % 2**64)
     except native.Fault as fault:
         raise SimulationError(str(fault)) from None
-    totals = (sum(row[column] for row in rows) for column in range(2, len(Counts._fields)))
-    return Profile(list(map(Counts._make, rows)), *totals)
+    return Profile._sum(rows)
 
 
 def _to_sizes(name: str, given: int | Sequence[int]) -> list[int]:

@@ -33,6 +33,8 @@ PROCESSORS = {
     "cascadelake": ["avx512bw", "avx512_vnni"],
 }
 
+ANY_ROWS = ({0: torch.export.Dim.AUTO},)
+
 INT4 = IntxWeightOnlyConfig(torch.int4, PerGroup(32))
 
 
@@ -105,7 +107,7 @@ class Affine(formats.QuantizedWeight):
         return (self.codes - zero).to(scale.dtype) * scale + offset
 
 
-def tiny_llama(layers=2):
+def tiny_llama(layers=2, dtype=torch.float32):
     config = transformers.LlamaConfig(
         vocab_size=200,
         hidden_size=64,
@@ -114,7 +116,7 @@ def tiny_llama(layers=2):
         num_attention_heads=4,
         num_key_value_heads=2,
     )
-    model = transformers.LlamaForCausalLM(config).eval()
+    model = transformers.LlamaForCausalLM(config).eval().to(dtype)
     quantize_(model, INT4)
     return model
 

@@ -49,6 +49,12 @@ struct Options {
   cl::opt<std::string> cpu{
       "cpu", cl::desc("LLVM's name for the processor (default: native)"),
       cl::init("native"), cl::cat(category)};
+  cl::opt<std::string> gpu{
+      "gpu", cl::desc("The architecture of the GPU (default: sm_80)"),
+      cl::init("sm_80"), cl::cat(category)};
+  cl::opt<bool> moveToGPU{
+      "move-to-gpu", cl::desc("Compute on a GPU what was traced on the CPU"),
+      cl::cat(category)};
 };
 
 } // namespace
@@ -59,37 +65,46 @@ static LogicalResult runPasses(ModuleOp module, const Options &options) {
     return failure();
   applyDefaultTimingPassManagerCLOptions(manager);
   husk::buildDesugarPipeline(manager);
+  if (options.moveToGPU)
+    manager.addPass(husk::createMoveToGPUPass());
   if (options.emit >= Stage::Fused)
     husk::buildFusePipeline(manager);
-  if (options.emit >= Stage::Kernels)
+  if (options.emit >= Stage::Kernels) {
     manager.addPass(husk::createConvertHuskToCPUPass(
         {.cpu = options.cpu, .precision = options.precision}));
+    manager.addPass(husk::createConvertHuskToCUDAPass({.gpu = options.gpu}));
+  }
   return manager.run(module);
 }
 
 static LogicalResult write(ModuleOp module, const Options &options,
                            raw_ostream &stream) {
+  if (options.emit < Stage::Assembly) {
+    module.print(stream);
+    return success();
+  }
+  FailureOr<husk::PTXKernels> ptx = husk::compileToPTX(module);
+  if (failed(ptx))
+    return failure();
   auto kernels = module.lookupSymbol<ModuleOp>(husk::kKernelModule);
   if (options.emit == Stage::Program) {
     FailureOr<husk::CodeImage> image =
         kernels ? husk::compileToImage(kernels, options.cpu)
                 : husk::CodeImage();
     return failed(image) ? failure()
-                         : husk::exportProgram(module, *image, stream);
+                         : husk::exportProgram(module, *image, stream, *ptx);
   }
-  if (options.emit == Stage::Assembly) {
-    using Listings = std::map<std::string, std::string>;
-    FailureOr<Listings> listings =
-        kernels ? husk::compileToAssembly(kernels, options.cpu) : Listings();
-    if (failed(listings))
-      return failure();
-    llvm::json::Object object;
-    for (auto &[name, text] : *listings)
-      object[name] = text;
-    stream << llvm::json::Value(std::move(object)) << '\n';
-    return success();
-  }
-  module.print(stream);
+  using Listings = std::map<std::string, std::string>;
+  FailureOr<Listings> listings =
+      kernels ? husk::compileToAssembly(kernels, options.cpu) : Listings();
+  if (failed(listings))
+    return failure();
+  llvm::json::Object object;
+  for (auto &[name, text] : *listings)
+    object[name] = text;
+  for (auto &[name, kernel] : ptx->kernels)
+    object[name] = kernel.text;
+  stream << llvm::json::Value(std::move(object)) << '\n';
   return success();
 }
 

@@ -6,7 +6,7 @@ include "mlir/Pass/PassBase.td"
 def ConvertHuskToCPUPass : Pass<"husk-to-cpu", "::mlir::ModuleOp"> {
   let summary = "Generate a vectorized kernel for each husk.dequant_matmul";
   let description = [{
-    Each product whose weight has a layout becomes two `husk.launch` ops: one
+    Each product on the CPU whose weight has a layout becomes two `husk.launch` ops: one
     prepares the activations, and one multiplies. A `husk.dequant_rows` becomes
     one launch. The kernels go into the nested module `@kernels`, in the `vector`,
     `scf`, `arith` and `memref` dialects. Sizes are arguments, so all products of
@@ -24,4 +24,25 @@ def ConvertHuskToCPUPass : Pass<"husk-to-cpu", "::mlir::ModuleOp"> {
     "::mlir::arith::ArithDialect", "::mlir::memref::MemRefDialect",
     "::mlir::scf::SCFDialect", "::mlir::vector::VectorDialect",
     "::mlir::LLVM::LLVMDialect"];
+}
+
+def ConvertHuskToCUDAPass : Pass<"husk-to-cuda", "::mlir::ModuleOp"> {
+  let summary = "Generate CUDA kernels for the packed weights that are on a GPU";
+  let description = [{
+    Each product or lookup whose weight has a layout becomes a
+    `husk.checked_call`. It has a function for each range of rows that the input
+    can have: up to 128 rows these launch a fused kernel, and beyond that they
+    decode the weight and call PyTorch's product. The kernels go into the
+    `gpu.module` `@gpu_kernels`, in the `gpu`, `nvvm`, `vector`, `scf` and `arith`
+    dialects. Sizes are arguments, so all products of one layout and dtype share
+    them.
+  }];
+  let options = [
+    Option<"gpu", "gpu", "std::string", [{"sm_80"}],
+           "The architecture to generate code for: sm_80 or later">];
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::func::FuncDialect",
+    "::mlir::gpu::GPUDialect", "::mlir::scf::SCFDialect",
+    "::mlir::vector::VectorDialect", "::mlir::LLVM::LLVMDialect",
+    "::mlir::NVVM::NVVMDialect"];
 }

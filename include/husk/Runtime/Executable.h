@@ -4,8 +4,11 @@
 #ifndef HUSK_RUNTIME_EXECUTABLE_H
 #define HUSK_RUNTIME_EXECUTABLE_H
 
+#include "husk/Runtime/Driver.h"
+
 #include <ATen/core/ivalue.h>
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <stdexcept>
@@ -57,12 +60,15 @@ public:
   ~Executable();
 
   /// Takes and returns what the desugared entry function does. The caller has
-  /// checked the program's guards.
-  std::vector<c10::IValue> run(std::vector<c10::IValue> arguments) const;
+  /// checked the program's guards. CUDA kernels go to `driver`, or if that is
+  /// null to NVIDIA's, which is loaded only for a program that has any.
+  std::vector<c10::IValue> run(std::vector<c10::IValue> arguments,
+                               Driver *driver = nullptr) const;
 
   /// Does the part of `run` that has no effect: it checks the sizes and packs
-  /// the weights.
-  void prepare(std::vector<c10::IValue> arguments) const;
+  /// the weights. It gives their packed copies, which a CUDA graph of `run`
+  /// needs to keep.
+  std::vector<at::Tensor> prepare(std::vector<c10::IValue> arguments) const;
 
   /// The memory that the packed copies of this program's weights take. Programs
   /// with the same weights share them.
@@ -76,6 +82,10 @@ private:
 /// Makes every program look at the contents of its weights before it next runs,
 /// and pack again those that differ.
 void invalidatePackedWeights();
+
+/// Says who is told when a kernel is not used. By default that is `TORCH_WARN`.
+/// Set it before any program runs.
+void setWarningHandler(std::function<void(const std::string &)> handler);
 
 } // namespace husk::runtime
 

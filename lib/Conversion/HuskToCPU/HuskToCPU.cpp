@@ -1,6 +1,7 @@
 // Lowers the ops on packed weights to launches of generated kernels.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Common/Lowering.h"
 #include "Scratch.h"
 #include "husk/Conversion/Passes.h"
 #include "husk/Dialect/Husk/Analysis/Aliasing.h"
@@ -38,34 +39,6 @@ static Precision choosePrecision(Operation *op, Precision wanted) {
              : wanted;
 }
 
-/// A name that tells apart all that a kernel depends on.
-static std::string getKernelName(const KernelSpec &spec) {
-  const PackedLayout &layout = spec.layout;
-  std::string name;
-  llvm::raw_string_ostream stream(name);
-  stream << spec.activation << '_';
-  if (layout.isFloat8())
-    stream << getName(layout.coding);
-  else if (layout.coding == Coding::Integer)
-    stream << "int" << layout.bits;
-  else
-    stream << getName(layout.coding) << layout.bits;
-  if (layout.spacing != 1)
-    stream << 'x' << layout.spacing;
-  if (layout.base)
-    stream << (layout.base < 0 ? "m" : "p") << std::abs(layout.base);
-  if (layout.group)
-    stream << "_g" << layout.group;
-  for (Plane plane : kPlanes)
-    if (layout.planes[plane] != PlaneType::Absent)
-      stream << '_' << kPlaneNames[plane] << '_'
-             << getName(layout.planes[plane]);
-  stream << (layout.hasOrder ? "_order" : "")
-         << (layout.hasFactors ? "_factors" : "")
-         << (spec.precision == Precision::Exact ? "_exact" : "");
-  return name;
-}
-
 namespace {
 
 /// Lowers the ops of one function, in order.
@@ -74,7 +47,7 @@ public:
   explicit Lowering(ModuleOp kernels)
       : kernels(kernels), b(kernels.getLoc(), kernels.getContext()) {}
 
-  void lower(Operation *op, PackOp pack, KernelSpec spec);
+  void lower(const WeightUse &use, const KernelSpec &spec);
 
 private:
   using Generator = void (*)(ModuleOp, StringRef, const KernelSpec &);
@@ -97,7 +70,9 @@ private:
 
 SymbolRefAttr Lowering::getKernel(StringRef prefix, Generator generate,
                                   const KernelSpec &spec) {
-  StringAttr symbol = b.getStringAttr(prefix + getKernelName(spec));
+  StringAttr symbol =
+      b.getStringAttr(prefix + getKernelName(spec.layout, spec.activation) +
+                      (spec.precision == Precision::Exact ? "_exact" : ""));
   if (!kernels.lookupSymbol(symbol))
     generate(kernels, symbol, spec);
   return SymbolRefAttr::get(kernels.getSymNameAttr(),
@@ -148,36 +123,27 @@ LaunchOp Lowering::multiply(DequantMatmulOp op, Value rows, Value result,
       ValueRange{scratch, pack, bias}, result);
 }
 
-/// `op` is a product or a lookup. The leading sizes of its result are those of
-/// its first operand.
-void Lowering::lower(Operation *op, PackOp pack, KernelSpec spec) {
+void Lowering::lower(const WeightUse &use, const KernelSpec &spec) {
+  auto [op, pack] = use;
   b.setInsertionPoint(op);
   b.setLoc(op->getLoc());
-  auto source = cast<TensorValue>(op->getOperand(0));
-  auto type = cast<husk::TensorType>(op->getResult(0).getType());
-  Value rows = constant(1);
-  SmallVector<Value> dynamicSizes;
-  for (auto [dim, size] : llvm::enumerate(type.getShape().drop_back())) {
-    if (ShapedType::isDynamic(size))
-      dynamicSizes.push_back(ExtentOp::create(b, b.getI64Type(), source, dim));
-    rows = b.createOrFold<arith::MulIOp>(rows, ShapedType::isDynamic(size)
-                                                   ? dynamicSizes.back()
-                                                   : constant(size));
-  }
-  Value result = AllocOp::create(b, type, dynamicSizes);
+  SmallVector<Value> sizes = use.getLeadingSizes(b), dynamicSizes;
+  for (auto [size, known] : llvm::zip(sizes, use.getType().getShape()))
+    if (ShapedType::isDynamic(known))
+      dynamicSizes.push_back(size);
+  Value rows = multiplySizes(b, sizes);
+  Value result = AllocOp::create(b, use.getType(), dynamicSizes);
 
   LaunchOp launch;
   if (auto product = dyn_cast<DequantMatmulOp>(op)) {
-    spec.activation = source.getType().getElementType();
     launch = multiply(product, rows, result, pack, spec);
   } else {
-    spec.activation = type.getElementType();
     int64_t columns = pack.getType().getColumns();
     Value grain = constant(ceilDiv(kPrepareGrain, columns));
     launch = LaunchOp::create(
         b, getKernel("rows_", generateRowsKernel, spec), rows, grain,
         ValueRange{constant(pack.getType().getRows()), constant(columns)},
-        ValueRange{source, pack}, result);
+        ValueRange{use.getInput(), pack}, result);
   }
   pack->setAttr(kKernelAttr, launch.getKernel().getLeafReference());
   op->getResult(0).replaceAllUsesWith(result);
@@ -197,15 +163,8 @@ struct ConvertHuskToCPUPass final
       return signalPassFailure();
     }
 
-    SmallVector<std::pair<Operation *, PackOp>> products;
-    module.walk([&](Operation *op) {
-      if (!isa<DequantMatmulOp, DequantRowsOp>(op))
-        return;
-      if (auto pack = op->getOperand(1).getDefiningOp<PackOp>();
-          pack && pack.getLayout())
-        products.emplace_back(op, pack);
-    });
-    if (products.empty())
+    SmallVector<WeightUse> uses = findWeightUses(module, /*isOnGPU=*/false);
+    if (uses.empty())
       return markAllAnalysesPreserved();
 
     auto kernels = module.lookupSymbol<ModuleOp>(kKernelModule);
@@ -215,12 +174,11 @@ struct ConvertHuskToCPUPass final
           ModuleOp::create(builder, builder.getUnknownLoc(), kKernelModule);
     }
     Lowering lowering(kernels);
-    for (auto [op, pack] : products)
-      lowering.lower(op, pack,
-                     {.layout = pack.getLayoutAttr().getValue(),
-                      .activation = {},
-                      .unit = *unit,
-                      .precision = choosePrecision(op, precision)});
+    for (WeightUse use : uses)
+      lowering.lower(use, {.layout = use.pack.getLayoutAttr().getValue(),
+                           .activation = use.getActivation(),
+                           .unit = *unit,
+                           .precision = choosePrecision(use.op, precision)});
 
     // The generators leave it to CSE to share loads and constants.
     OpPassManager cleanup(ModuleOp::getOperationName());

@@ -1,113 +1,23 @@
-// A small language for writing kernels in the arith, scf and vector dialects.
+// What kernels for the CPU are written with: buffers, masks and conversions.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "KernelBuilder.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 using namespace husk;
 
-static bool isFloat(Value value) {
-  return getElementTypeOrSelf(value).isFloat();
-}
-
 static Type withElement(Value vector, Type element) {
   return cast<VectorType>(vector.getType()).clone(element);
-}
-
-static SmallVector<Value> unwrap(const Exprs &values) {
-  return {values.begin(), values.end()};
-}
-
-template <typename IntegerOp, typename FloatOp>
-Expr Expr::apply(Expr other) const {
-  return isFloat(*this) ? builder->emit<FloatOp>(Value(*this), Value(other))
-                        : builder->emit<IntegerOp>(Value(*this), Value(other));
-}
-
-Expr Expr::operator+(Expr other) const {
-  return apply<arith::AddIOp, arith::AddFOp>(other);
-}
-Expr Expr::operator-(Expr other) const {
-  return apply<arith::SubIOp, arith::SubFOp>(other);
-}
-Expr Expr::operator*(Expr other) const {
-  return apply<arith::MulIOp, arith::MulFOp>(other);
-}
-Expr Expr::operator/(Expr other) const {
-  return apply<arith::DivSIOp, arith::DivFOp>(other);
-}
-Expr Expr::operator&(Expr other) const { return apply<arith::AndIOp>(other); }
-Expr Expr::operator|(Expr other) const { return apply<arith::OrIOp>(other); }
-Expr Expr::min(Expr other) const {
-  return apply<arith::MinSIOp, arith::MinimumFOp>(other);
-}
-Expr Expr::max(Expr other) const {
-  return apply<arith::MaxSIOp, arith::MaximumFOp>(other);
-}
-Expr Expr::operator<<(int64_t bits) const {
-  return apply<arith::ShLIOp>(like(bits));
-}
-Expr Expr::operator>>(int64_t bits) const {
-  return apply<arith::ShRSIOp>(like(bits));
-}
-Expr Expr::shiftDown(Expr bits) const { return apply<arith::ShRUIOp>(bits); }
-
-Expr Expr::operator<(Expr other) const {
-  if (isFloat(*this))
-    return builder->emit<arith::CmpFOp>(arith::CmpFPredicate::OLT, *this,
-                                        other);
-  return builder->emit<arith::CmpIOp>(arith::CmpIPredicate::slt, *this, other);
-}
-
-Expr Expr::like(double number) const {
-  return builder->constant(getType(), number);
-}
-
-Expr Expr::bitcast(Type element) const {
-  auto type = dyn_cast<VectorType>(getType());
-  if (!type)
-    return builder->emit<arith::BitcastOp>(element, *this);
-  int64_t lanes = type.getNumElements() * type.getElementTypeBitWidth() /
-                  element.getIntOrFloatBitWidth();
-  return builder->emit<vector::BitCastOp>(VectorType::get(lanes, element),
-                                          *this);
-}
-
-Expr Expr::convert(Type element) const {
-  Type own = getElementTypeOrSelf(*this);
-  Type type =
-      isa<VectorType>(getType()) ? withElement(*this, element) : element;
-  if (own == element)
-    return *this;
-  if (element.isFloat())
-    return builder->emit<arith::SIToFPOp>(type, *this);
-  if (own.isIndex() || element.isIndex())
-    return builder->emit<arith::IndexCastOp>(type, *this);
-  if (own.getIntOrFloatBitWidth() < element.getIntOrFloatBitWidth())
-    return builder->emit<arith::ExtSIOp>(type, *this);
-  return builder->emit<arith::TruncIOp>(type, *this);
-}
-
-Expr Expr::shuffle(Expr other, ArrayRef<int64_t> places) const {
-  return builder->emit<vector::ShuffleOp>(*this, other, places);
-}
-
-Expr Expr::repeat(int64_t count) const {
-  int64_t own = cast<VectorType>(getType()).getNumElements();
-  return shuffle(*this, llvm::map_to_vector(llvm::seq(count), [&](int64_t at) {
-    return at % own;
-  }));
 }
 
 KernelBuilder::KernelBuilder(ModuleOp module, StringRef name,
                              const VectorUnit &unit, unsigned numScalars,
                              ArrayRef<Type> buffers)
-    : ImplicitLocOpBuilder(atBlockEnd(module.getLoc(), module.getBody())),
+    : ExprBuilder(module.getLoc(), module.getBody(), module.getBody()->end()),
       convertsHalves(unit.convertsHalves) {
   SmallVector<Type> types(numScalars, getIndexType());
   for (Type element : buffers)
@@ -117,40 +27,12 @@ KernelBuilder::KernelBuilder(ModuleOp module, StringRef name,
   setInsertionPoint(func::ReturnOp::create(*this));
 }
 
-Exprs KernelBuilder::wrap(ValueRange values) {
-  return llvm::to_vector_of<Expr>(
-      llvm::map_range(values, [&](Value value) { return wrap(value); }));
-}
-
 Expr KernelBuilder::index(int64_t value) {
   return emit<arith::ConstantOp>(getIndexAttr(value));
 }
 
-Expr KernelBuilder::constant(Type type, double value) {
-  Type element = getElementTypeOrSelf(type);
-  TypedAttr attribute =
-      element.isFloat() ? TypedAttr(getFloatAttr(element, value))
-                        : getIntegerAttr(element, static_cast<int64_t>(value));
-  if (auto vector = dyn_cast<VectorType>(type))
-    attribute = DenseElementsAttr::get(vector, attribute);
-  return emit<arith::ConstantOp>(attribute);
-}
-
 Expr KernelBuilder::words(ArrayRef<int32_t> values) {
   return emit<arith::ConstantOp>(cast<TypedAttr>(getI32VectorAttr(values)));
-}
-
-Expr KernelBuilder::select(Expr condition, Expr ifTrue, Expr ifFalse) {
-  return emit<arith::SelectOp>(condition, ifTrue, ifFalse);
-}
-
-Expr KernelBuilder::fma(Expr a, Expr b, Expr c) {
-  return emit<vector::FMAOp>(a, b, c);
-}
-
-Expr KernelBuilder::splat(Expr scalar, int64_t lanes) {
-  return emit<vector::BroadcastOp>(VectorType::get(lanes, scalar.getType()),
-                                   scalar);
 }
 
 Expr KernelBuilder::round(Expr floats) {
@@ -243,10 +125,8 @@ Expr KernelBuilder::widen(Expr stored, Type type) {
   Type f32 = getF32Type(), i32 = getI32Type();
   if (type.isF32())
     return stored.bitcast(type);
-  if (type.isF16() && convertsHalves) {
-    Expr halves = stored.bitcast(type);
-    return emit<arith::ExtFOp>(withElement(halves, f32), halves);
-  }
+  if (type.isF16() && convertsHalves)
+    return stored.bitcast(type).convert(f32);
   Expr bits = stored.bitcast(getI16Type()).convert(i32) << 16;
   if (type.isBF16())
     return bits.bitcast(f32);
@@ -279,61 +159,11 @@ Expr KernelBuilder::narrow(Expr floats, Type type) {
   if (type.isF16() && !convertsHalves)
     return roundToHalves(*this, floats);
   if (type.isF16())
-    return emit<arith::TruncFOp>(withElement(floats, type), floats)
-        .bitcast(getI16Type());
+    return floats.convert(type).bitcast(getI16Type());
   Expr bits = floats.bitcast(getI32Type());
   Expr rounded = (bits + 0x7FFF + (bits.shiftDown(16) & 1)).shiftDown(16);
   Expr isNaN = emit<arith::CmpFOp>(arith::CmpFPredicate::UNO, floats, floats);
   return emit<arith::TruncIOp>(
       withElement(floats, getI16Type()),
       select(isNaN, constant(bits.getType(), 0x7FC0), rounded));
-}
-
-void KernelBuilder::yield(const Exprs &values) {
-  scf::YieldOp::create(*this, unwrap(values));
-}
-
-Exprs KernelBuilder::loop(Expr from, Expr to, int64_t step,
-                          const Exprs &initial,
-                          function_ref<Exprs(Expr, Exprs)> body) {
-  auto op = scf::ForOp::create(
-      *this, from, to, index(step), unwrap(initial),
-      [&](OpBuilder &, Location, Value position, ValueRange carried) {
-        yield(body(wrap(position), wrap(carried)));
-      });
-  return wrap(op.getResults());
-}
-
-void KernelBuilder::loop(Expr from, Expr to, int64_t step,
-                         function_ref<void(Expr)> body) {
-  loop(from, to, step, {}, [&](Expr position, const Exprs &) {
-    body(position);
-    return Exprs();
-  });
-}
-
-void KernelBuilder::walk(Expr from, Expr to, function_ref<Expr(Expr)> body) {
-  scf::WhileOp::create(
-      *this, from.getType(), ValueRange{from},
-      [&](OpBuilder &, Location, ValueRange position) {
-        scf::ConditionOp::create(*this, wrap(position[0]) < to, position);
-      },
-      [&](OpBuilder &, Location, ValueRange position) {
-        yield({body(wrap(position[0]))});
-      });
-}
-
-Exprs KernelBuilder::branch(Expr condition, function_ref<Exprs()> ifTrue,
-                            function_ref<Exprs()> ifFalse) {
-  auto op = scf::IfOp::create(
-      *this, condition, [&](OpBuilder &, Location) { yield(ifTrue()); },
-      [&](OpBuilder &, Location) { yield(ifFalse()); });
-  return wrap(op.getResults());
-}
-
-void KernelBuilder::when(Expr condition, function_ref<void()> body) {
-  scf::IfOp::create(*this, condition, [&](OpBuilder &, Location) {
-    body();
-    yield({});
-  });
 }

@@ -4,10 +4,12 @@ add_husk_library(HuskDialect
   IR/HuskAttrs.cpp
   IR/HuskDialect.cpp
   IR/HuskTypes.cpp
+  IR/KernelOps.cpp
   IR/Lookup.cpp
   IR/ObjectOps.cpp
   IR/TensorAttributes.cpp
-  IR/TensorOps.cpp)
+  IR/TensorOps.cpp
+  IR/TorchBuilder.cpp)
 
 add_husk_library(HuskAnalysis
   Analysis/Aliasing.cpp

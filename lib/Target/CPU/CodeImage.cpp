@@ -1,14 +1,12 @@
 // Optimizes kernels and compiles them to machine code, with LLVM.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Common/Backend.h"
 #include "Stages.h"
 #include "husk/Target/CPU/Processor.h"
 #include "llvm/IR/IRBuilder.h"
-#include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
-#include "llvm/Passes/PassBuilder.h"
 #include "llvm/Target/TargetMachine.h"
-#include "llvm/Transforms/Utils/Cloning.h"
 
 using namespace llvm;
 using namespace husk;
@@ -38,43 +36,6 @@ static void addEntryPoint(Function &kernel) {
                                    argument.getArgNo())));
   builder.CreateCall(&kernel, arguments);
   builder.CreateRetVoid();
-}
-
-/// The generators have already vectorized and unrolled, so only scalar clean-up
-/// is left. The full pipeline takes longer and gives the same inner loops.
-static Error optimize(Module &module, TargetMachine &machine) {
-  LoopAnalysisManager loops;
-  FunctionAnalysisManager functions;
-  CGSCCAnalysisManager components;
-  ModuleAnalysisManager modules;
-  PassBuilder builder(&machine);
-  builder.registerModuleAnalyses(modules);
-  builder.registerCGSCCAnalyses(components);
-  builder.registerFunctionAnalyses(functions);
-  builder.registerLoopAnalyses(loops);
-  builder.crossRegisterProxies(loops, functions, components, modules);
-
-  ModulePassManager passes;
-  if (Error error = builder.parsePassPipeline(
-          passes,
-          "always-inline,function(early-cse<memssa>,"
-          "instcombine<no-verify-fixpoint>,simplifycfg,"
-          "loop-mssa(loop-rotate,licm,indvars,loop-deletion),"
-          "simplifycfg,early-cse<memssa>,instcombine<no-verify-fixpoint>)"))
-    return error;
-  passes.run(module, modules);
-  return Error::success();
-}
-
-static Expected<std::string> emit(Module &module, TargetMachine &machine,
-                                  CodeGenFileType type) {
-  SmallString<0> text;
-  raw_svector_ostream stream(text);
-  legacy::PassManager passes;
-  if (machine.addPassesToEmitFile(passes, stream, nullptr, type))
-    return createStringError("LLVM cannot write code for this processor");
-  passes.run(module);
-  return text.str().str();
 }
 
 /// Calls `finish` with the optimized module and the names of its kernels, and
@@ -126,24 +87,5 @@ mlir::FailureOr<CodeImage> husk::compileToImage(mlir::ModuleOp kernels,
 
 mlir::FailureOr<std::map<std::string, std::string>>
 husk::compileToAssembly(mlir::ModuleOp kernels, StringRef cpu) {
-  using Listings = std::map<std::string, std::string>;
-  return compile<Listings>(
-      kernels, cpu,
-      [](Module &module, TargetMachine &machine,
-         ArrayRef<std::string> names) -> Expected<Listings> {
-        Listings listings;
-        for (const std::string &name : names) {
-          ValueToValueMapTy mapping;
-          std::unique_ptr<Module> alone =
-              CloneModule(module, mapping, [&](const GlobalValue *value) {
-                return value->getName() == name;
-              });
-          Expected<std::string> text =
-              emit(*alone, machine, CodeGenFileType::AssemblyFile);
-          if (!text)
-            return text.takeError();
-          listings[name] = std::move(*text);
-        }
-        return listings;
-      });
+  return compile<Listings>(kernels, cpu, emitListings);
 }

@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Serialize.h"
+#include "husk/Dialect/Husk/Analysis/Aliasing.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -63,6 +64,49 @@ static json::Array serializeProducts(func::FuncOp entry) {
   return products;
 }
 
+/// Why a CUDA graph could not stand for `entry`, or nothing.
+static StringRef findCaptureObstacle(func::FuncOp entry,
+                                     const Aliasing &aliasing) {
+  llvm::SmallDenseSet<StringRef> devices;
+  for (Operation &op : entry.front()) {
+    for (Type type : op.getOperandTypes())
+      if (auto tensor = dyn_cast<husk::TensorType>(type))
+        devices.insert(tensor.getDevice());
+    auto call = dyn_cast<TorchOp>(op);
+    if (isa<AssumeValueOp>(op))
+      return "it reads the value of a tensor into Python";
+    if (call && (call.getOperatorName().starts_with("aten::resize") ||
+                 call.getOperatorName() == "aten::set_"))
+      return "it resizes a tensor";
+    if (call && call.getGrad())
+      return "it records gradients";
+    if (call && call.getOrdered() && !call.getSchema().starts_with("aten::"))
+      return "it calls an operator whose effects are unknown";
+  }
+  for (Value result : entry.front().getTerminator()->getOperands())
+    if (isa<husk::TensorType>(result.getType()) && aliasing.isExternal(result))
+      return "it returns an argument, or a view of one";
+  if (!llvm::all_of(devices, isGPU))
+    return "it computes with a tensor that is not on a GPU";
+  if (devices.size() > 1)
+    return "it computes on more than one GPU";
+  return {};
+}
+
+static json::Object serializeCapture(func::FuncOp entry) {
+  Aliasing aliasing(entry.front());
+  json::Array written, packed;
+  for (BlockArgument argument : entry.getArguments()) {
+    if (!aliasing.getWriters(argument).empty())
+      written.push_back(argument.getArgNumber());
+    if (llvm::any_of(argument.getUsers(), llvm::IsaPred<PackOp>))
+      packed.push_back(argument.getArgNumber());
+  }
+  return json::Object{{"obstacle", findCaptureObstacle(entry, aliasing)},
+                      {"written", std::move(written)},
+                      {"packed", std::move(packed)}};
+}
+
 FailureOr<json::Object> husk::serializeBoundary(func::FuncOp entry) {
   auto returns = entry->getAttrOfType<ArrayAttr>(kReturnsAttr);
   if (!returns)
@@ -94,5 +138,6 @@ FailureOr<json::Object> husk::serializeBoundary(func::FuncOp entry) {
                       {"rebuilds", std::move(rebuilds)},
                       {"writebacks", std::move(writebacks)},
                       {"returns", serializeAll(returns)},
+                      {"capture", serializeCapture(entry)},
                       {"products", serializeProducts(entry)}};
 }

@@ -22,7 +22,7 @@ static std::string getDigest(func::FuncOp recipe) {
 }
 
 LogicalResult husk::exportProgram(ModuleOp module, const CodeImage &image,
-                                  raw_ostream &stream) {
+                                  raw_ostream &stream, const PTXKernels &ptx) {
   func::FuncOp entry = getEntryFunction(module);
   if (!entry)
     return failure();
@@ -43,15 +43,47 @@ LogicalResult husk::exportProgram(ModuleOp module, const CodeImage &image,
     recipes[pack.getRecipe()] = std::move(*recipe);
   }
 
-  json::Object kernels;
+  json::Object functions;
+  SymbolTable symbols(module);
+  for (CheckedCallOp call : entry.getOps<CheckedCallOp>()) {
+    SmallVector<StringRef> names(
+        call.getCallees().getAsValueRange<FlatSymbolRefAttr>());
+    names.push_back(call.getUnfused());
+    for (StringRef name : names) {
+      if (functions.get(name))
+        continue;
+      FailureOr<json::Object> function =
+          serializeFunction(symbols.lookup<func::FuncOp>(name));
+      if (failed(function))
+        return failure();
+      functions[name] = std::move(*function);
+    }
+  }
+
+  json::Object kernels, gpuKernels;
   for (const auto &[name, start] : image.entries)
     kernels[name] = start;
+  for (const auto &[name, kernel] : ptx.kernels)
+    gpuKernels[name] = json::Object{{"ptx", kernel.text},
+                                    {"capability", ptx.capability},
+                                    {"threads", kernel.threads},
+                                    {"shared_bytes", kernel.sharedBytes}};
+
+  bool followsArguments = false;
+  entry.walk([&](Operation *op) {
+    for (Type type : op->getResultTypes())
+      if (auto tensor = dyn_cast<husk::TensorType>(type))
+        followsArguments |= tensor.getDevice() == "cuda";
+  });
 
   // One line for the caller, one for the runtime, and then the code.
   stream << json::Value(std::move(*boundary)) << '\n'
          << json::Value(json::Object{{"main", std::move(*main)},
                                      {"recipes", std::move(recipes)},
-                                     {"kernels", std::move(kernels)}})
+                                     {"follows_arguments", followsArguments},
+                                     {"functions", std::move(functions)},
+                                     {"kernels", std::move(kernels)},
+                                     {"gpu_kernels", std::move(gpuKernels)}})
          << '\n'
          << image.bytes;
   return success();

@@ -5,6 +5,7 @@
 #include "husk/Dialect/Husk/Analysis/Aliasing.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 using namespace husk;
@@ -71,6 +72,18 @@ static json::Value writeConstant(Attribute constant) {
       .Default([](Attribute) { return nullptr; });
 }
 
+/// How a warning names the kernels behind `op`.
+static json::Value describe(CheckedCallOp op) {
+  PackedType type = op.getWeight().getType();
+  Operation *pack = op.getWeight().getDefiningOp();
+  auto kernel = pack ? pack->getAttrOfType<StringAttr>(kKernelAttr) : nullptr;
+  return serializeText(
+      llvm::formatv("the CUDA code for a {0} x {1} weight ({2})",
+                    type.getRows(), type.getColumns(),
+                    kernel ? kernel.getValue() : "")
+          .str());
+}
+
 FunctionWriter::FunctionWriter(func::FuncOp function)
     : body(function.front()), aliasing(body) {
   for (Value argument : body.getArguments())
@@ -116,7 +129,15 @@ void FunctionWriter::writeEffects(TorchOp op, json::Object &fields) {
     return;
   }
   fields["saves"] = std::move(external);
-  fields["saves_generator"] = op.getOrdered();
+  if (!op.getOrdered())
+    return;
+  // Random numbers come from the device that they are for.
+  ValueRange drawn = op.getNumResults() ? ValueRange(op.getResults())
+                                        : ValueRange(op.getOperands());
+  if (auto type = drawn.empty()
+                      ? nullptr
+                      : dyn_cast<husk::TensorType>(drawn.front().getType()))
+    fields["saves_generator"] = serializeText(type.getDevice());
 }
 
 json::Object FunctionWriter::writeCall(TorchOp op) {
@@ -144,6 +165,7 @@ json::Object FunctionWriter::writePack(PackOp op) {
                       {"recipe", serializeText(op.getRecipe())},
                       {"rows", op.getType().getRows()},
                       {"columns", op.getType().getColumns()},
+                      {"device", serializeText(op.getType().getDevice())},
                       {"planes", writeConstant(op.getPlanes())}};
   if (LayoutAttr layout = op.getLayoutAttr())
     fields["layout"] = layout.getValue().str();
@@ -175,11 +197,24 @@ FailureOr<json::Object> FunctionWriter::writeInstruction(Operation *op) {
               shape.push_back(ShapedType::isDynamic(size) ? -1 : size);
             return json::Object{
                 {"shape", std::move(shape)},
+                {"device", serializeText(op.getType().getDevice())},
                 {"dtype", print(op.getType().getElementType())}};
           })
-          .Case([](LaunchOp op) {
+          .Case<LaunchOp, GPULaunchOp>([](auto op) {
             return json::Object{
                 {"kernel", serializeText(op.getKernel().getLeafReference())}};
+          })
+          .Case([](CheckedCallOp op) {
+            return json::Object{
+                {"callees",
+                 json::Array(llvm::map_range(
+                     op.getCallees().getAsValueRange<FlatSymbolRefAttr>(),
+                     serializeText))},
+                {"limits", json::Array(op.getLimits())},
+                {"unfused", serializeText(op.getUnfused())},
+                {"sources", op.getSources().size()},
+                {"weight_rows", op.getWeight().getType().getRows()},
+                {"description", describe(op)}};
           })
           .Case([](arith::ConstantOp op) {
             return json::Object{{"value", writeConstant(op.getValue())}};

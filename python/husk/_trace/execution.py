@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from husk._objects import is_a
@@ -18,11 +19,11 @@ from husk._trace.values import Values
 class Executor:
     """Call all of this unwatched."""
 
-    def __init__(self, values: Values) -> None:
-        self._values = values
+    def __init__(self, values: Values, is_for_gpu: bool) -> None:
+        self._values, self._is_for_gpu = values, is_for_gpu
         #: The storages whose real contents a fake op may have left behind.
         self._stale: set[int] = set()
-        self._random_state: torch.Tensor | None = None
+        self._random_states: dict[torch.Generator, torch.Tensor] = {}
 
     def is_symbolic(self, arguments: Any) -> bool:
         symbols, storages = self._values.symbols, self._values.storages
@@ -43,14 +44,27 @@ class Executor:
         for tensor in call.written.values():
             if not self._values.storages.is_fresh(tensor):
                 self._values.storages.back_up(tensor)
-        if call.invocation.is_random and self._random_state is None:
-            self._random_state = torch.get_rng_state()
-        return func(*args, **kwargs)
+        if call.invocation.is_random:
+            for generator in (torch.default_generator, *torch.cuda.default_generators):
+                if generator not in self._random_states:
+                    self._random_states[generator] = generator.get_state()
+        try:
+            return func(*args, **kwargs)
+        except NotImplementedError:
+            if not self._is_for_gpu or call.written or call.aliased:
+                raise
+        # The operator is for GPUs alone. Any value that Python reads of its result is guarded.
+        with FakeTensorMode(allow_fallback_kernels=False), _silenced():
+            args, kwargs = tree_map_only(
+                torch.Tensor, lambda t: _allocate(t, "cpu"), (args, kwargs)
+            )
+            returned = func(*args, **kwargs)
+        return tree_map_only(torch.Tensor, lambda t: _allocate(t, "cpu").zero_(), returned)
 
     def undo(self) -> None:
         self._values.storages.restore()
-        if self._random_state is not None:
-            torch.set_rng_state(self._random_state)
+        for generator, state in self._random_states.items():
+            generator.set_state(state)
 
     def fails_for_any_values(self, func: OpOverload, args: Any, kwargs: Any) -> bool:
         """Whether the error that `func` has just raised follows from what the guards check."""
@@ -100,7 +114,7 @@ class Executor:
             ):
                 raise
             args, kwargs = tree_map_only(
-                torch.Tensor, lambda t: _allocate(t, "cpu").zero_(), (args, kwargs)
+                torch.Tensor, lambda t: _allocate(t, t.device).zero_(), (args, kwargs)
             )
             returned = tree_map_only(torch.Tensor, symbols.make_fake, func(*args, **kwargs))
         if not call.written:
@@ -108,7 +122,7 @@ class Executor:
         return tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), returned)
 
 
-def _allocate(like: torch.Tensor, device: str) -> torch.Tensor:
+def _allocate(like: torch.Tensor, device: str | torch.device) -> torch.Tensor:
     return torch.empty_strided(like.size(), like.stride(), dtype=like.dtype, device=device)
 
 

@@ -88,6 +88,7 @@ class OperatorCall:
         if not (results or self.written or self._is_ordered):
             return  # A question about metadata, which the guards cover.
         types = [syntax.tensor_type(result) for result in results]
+        values.recorder.gpus.update(result.device for result in results if result.is_cuda)
         for result in results:
             self._follow_storage(result)
 

@@ -34,6 +34,8 @@ class Recorder:
         self.has_effects = False
         #: Whether the program depends on where a tensor starts in its storage.
         self.uses_offsets = False
+        #: Those that its operators have given results on.
+        self.gpus: set[torch.device] = set()
         self.questions: dict[Question, None] = {}
 
     @property

@@ -43,8 +43,9 @@ def has_plain_layout(tensor: torch.Tensor) -> bool:
 def check_supported(tensor: torch.Tensor, path: str) -> None:
     if native.has_custom_layout(tensor):
         raise UnsupportedError(f"{path} gets its sizes or strides from its __torch_dispatch__")
-    if type(tensor) is not FakeTensor and native.has_data(tensor) and tensor.device.type != "cpu":
-        raise UnsupportedError(f"{path} is on {tensor.device}, and not on the CPU")
+    is_elsewhere = not (tensor.is_cpu or tensor.is_cuda)
+    if is_elsewhere and type(tensor) is not FakeTensor and native.has_data(tensor):
+        raise UnsupportedError(f"{path} is on {tensor.device}, and not on the CPU or a CUDA GPU")
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -37,6 +37,8 @@ class Target:
     #: How the user would name each argument.
     name_arguments: Callable[[list[Any]], list[str]]
     place: places.Place
+    #: Whether tensors on the CPU stand for those on a GPU.
+    is_for_gpu: bool = False
 
     @classmethod
     def around(
@@ -75,6 +77,8 @@ class Trace:
     specialized: str | None = None
     #: False if any of its tensors is fake.
     has_data: bool = True
+    #: Those that it has computed on.
+    gpus: frozenset[torch.device] = frozenset()
     #: Where the user's code ran ops, and whether it knew that tensors might be fake.
     sites: frozenset[Hashable] = frozenset()
     expects_fakes: bool = False
@@ -114,7 +118,7 @@ class _Attempt:
         self._target, self._count = target, len(arguments)
         self._recorder = Recorder(target.place)
         values = self._values = Values(self._recorder)
-        self._executor = Executor(values)
+        self._executor = Executor(values, target.is_for_gpu)
         self._operators = OperatorWatcher(values, self._executor)
         self._ambient = _ambient.current()
         self._text = ""
@@ -259,6 +263,7 @@ class _Attempt:
             values.transients,
             list(recorder.questions),
             has_data=self._has_data(),
+            gpus=frozenset(recorder.gpus),
             sites=frozenset(self._operators.sites),
             expects_fakes=values.scope.expects_fakes,
             has_effects=recorder.has_effects,

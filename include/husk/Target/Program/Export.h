@@ -5,13 +5,15 @@
 #define HUSK_TARGET_PROGRAM_EXPORT_H
 
 #include "husk/Target/CPU/CodeImage.h"
+#include "husk/Target/CUDA/PTX.h"
 
 namespace husk {
 
-/// Writes `module`, of the "kernels" stage, with the `image` of its kernels.
-/// docs/architecture.md describes the format.
+/// Writes `module`, of the "kernels" stage, with the `image` and the `ptx` of
+/// its kernels. docs/architecture.md describes the format.
 mlir::LogicalResult exportProgram(mlir::ModuleOp module, const CodeImage &image,
-                                  llvm::raw_ostream &stream);
+                                  llvm::raw_ostream &stream,
+                                  const PTXKernels &ptx = {});
 
 } // namespace husk
 

@@ -37,8 +37,8 @@ SmallVector<Value> Aliasing::getAliases(Value value) const {
 
 bool Aliasing::isExternal(Value value) const {
   return llvm::any_of(getAliases(value), [](Value alias) {
-    return !isa_and_present<TorchOp, DequantMatmulOp, DequantRowsOp, AllocOp>(
-        alias.getDefiningOp());
+    return !isa_and_present<TorchOp, DequantMatmulOp, DequantRowsOp, AllocOp,
+                            CheckedCallOp>(alias.getDefiningOp());
   });
 }
 

@@ -115,7 +115,8 @@ husk::TensorType husk::TensorType::getView(ArrayRef<int64_t> shape) const {
 }
 
 LogicalResult PackedType::verify(function_ref<InFlightDiagnostic()> emitError,
-                                 int64_t rows, int64_t columns) {
+                                 int64_t rows, int64_t columns,
+                                 StringRef device) {
   if (rows < 1 || columns < 1)
     return emitError() << "a packed weight must not be empty, but this one is "
                        << rows << " by " << columns;

@@ -128,7 +128,9 @@ LogicalResult PackOp::verifySymbolUses(SymbolTableCollection &symbols) {
   auto recipe = cast_if_present<FunctionOpInterface>(
       lookupOrComplain<FunctionOpInterface>(*this, symbols, getRecipeAttr(),
                                             "a function"));
-  if (!recipe)
+  if (!recipe ||
+      (getUnfused() && !lookupOrComplain<FunctionOpInterface>(
+                           *this, symbols, getUnfusedAttr(), "a function")))
     return failure();
   if (TypeRange(recipe.getArgumentTypes()) != getSources().getTypes())
     return emitOpError("has sources that its recipe does not take");
@@ -145,14 +147,21 @@ LogicalResult PackOp::verifySymbolUses(SymbolTableCollection &symbols) {
   return success();
 }
 
-/// Checks that the result of `op` is contiguous, with this shape and type.
+/// Checks that the result of `op` is contiguous, with this shape and type, and
+/// that all is on the weight's device.
 static LogicalResult verifyResult(Operation *op, ArrayRef<int64_t> shape,
                                   Type element) {
   auto type = cast<husk::TensorType>(op->getResult(0).getType());
+  StringRef device = cast<PackedType>(op->getOperand(1).getType()).getDevice();
   if (failed(verifyCompatibleShape(shape, type.getShape())) ||
-      type != husk::TensorType::get(type.getShape(), element))
+      type != husk::TensorType::get(type.getShape(), element, device))
     return op->emitOpError("must give ")
-           << husk::TensorType::get(shape, element) << ", not " << type;
+           << husk::TensorType::get(shape, element, device) << ", not " << type;
+  for (Type operand : op->getOperandTypes())
+    if (auto tensor = dyn_cast<husk::TensorType>(operand);
+        tensor && tensor.getDevice() != device)
+      return op->emitOpError("has its weight on ")
+             << device << ", but an operand on " << tensor.getDevice();
   return success();
 }
 
@@ -197,29 +206,5 @@ LogicalResult DequantMatmulOp::verify() {
       return emitOpError("needs a bias of ")
              << weight.getRows() << " x " << element << ", but has "
              << bias.getType();
-  return success();
-}
-
-LogicalResult AllocOp::verify() {
-  size_t dynamic = llvm::count_if(getType().getShape(), ShapedType::isDynamic);
-  if (dynamic != getDynamicSizes().size())
-    return emitOpError("needs ")
-           << dynamic << " sizes, but has " << getDynamicSizes().size();
-  if (!getType().isContiguous() || getType().getDevice() != "cpu")
-    return emitOpError("makes contiguous CPU tensors, not ") << getType();
-  return success();
-}
-
-LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  auto kernel = cast_if_present<FunctionOpInterface>(
-      lookupOrComplain<FunctionOpInterface>(*this, symbols, getKernel(),
-                                            "a function"));
-  if (!kernel)
-    return failure();
-  // The two ends of a piece take the place of `tasks` and `grain`.
-  if (kernel.getNumArguments() != getNumOperands())
-    return emitOpError("passes ")
-           << getNumOperands() << " arguments to a kernel that takes "
-           << kernel.getNumArguments();
   return success();
 }

@@ -4,5 +4,6 @@ add_subdirectory(Resolution)
 add_husk_library(HuskTransforms
   DropDeadOps.cpp
   FlattenSignature.cpp
+  MoveToGPU.cpp
   Pipelines.cpp
   LINK HuskFusion HuskResolution)

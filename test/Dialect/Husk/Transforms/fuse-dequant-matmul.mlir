@@ -170,3 +170,21 @@ func.func @embedding(%i: !i, %q: !q {husk.state}, %s: !plane {husk.state}) -> !y
   %1 = husk.op "aten::embedding"(%0, %i) : (!w, !i) -> !y
   return %1 : !y
 }
+
+// -----
+
+!x = !husk.tensor<2x128xbf16, device "cuda:0">
+!y = !husk.tensor<2x16xbf16, device "cuda:0">
+!q = !husk.tensor<2x1x32x4xi32, device "cuda:0">
+!planes = !husk.tensor<4x16x2xbf16, device "cuda:0">
+
+// On a GPU the operator itself stays at hand, to check the kernel with.
+// CHECK-LABEL: @tiles
+// CHECK-NEXT: husk.pack 0 {{.*}} unfused @[[UNFUSED:[a-z_0-9]*]] : {{.*}} -> !husk.packed<16, 128, device "cuda:0">
+// CHECK-NEXT: husk.dequant_matmul
+// CHECK: func.func private @[[UNFUSED]](%arg0: !husk.tensor<?x128xbf16
+// CHECK: "aten::_weight_int4pack_mm"
+func.func @tiles(%x: !x, %q: !q {husk.state}, %p: !planes {husk.state}) -> !y {
+  %0 = husk.op "aten::_weight_int4pack_mm"(%x, %q, 32, %p) : (!x, !q, !planes) -> !y
+  return %0 : !y
+}

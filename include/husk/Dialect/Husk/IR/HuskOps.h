@@ -48,6 +48,15 @@ inline constexpr llvm::StringLiteral kProductsAttr = "husk.products";
 inline constexpr llvm::StringLiteral kKernelAttr = "husk.kernel";
 /// The nested module that holds the generated kernels.
 inline constexpr llvm::StringLiteral kKernelModule = "kernels";
+/// The `gpu.module` that holds those for CUDA.
+inline constexpr llvm::StringLiteral kGPUKernelModule = "gpu_kernels";
+/// On a `gpu.func`: the shared memory that a block of it needs.
+inline constexpr llvm::StringLiteral kSharedBytesAttr = "husk.shared_bytes";
+
+/// Whether the device of a type is a GPU.
+inline bool isGPU(llvm::StringRef device) {
+  return device.split(':').first == "cuda";
+}
 
 /// Whether kernels take activations of this element type.
 bool isActivationType(mlir::Type type);

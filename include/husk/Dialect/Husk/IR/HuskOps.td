@@ -4,4 +4,4 @@
 include "husk/Dialect/Husk/IR/BoundaryOps.td"
 include "husk/Dialect/Husk/IR/ClassOps.td"
 include "husk/Dialect/Husk/IR/ObjectOps.td"
-include "husk/Dialect/Husk/IR/TensorOps.td"
+include "husk/Dialect/Husk/IR/KernelOps.td"

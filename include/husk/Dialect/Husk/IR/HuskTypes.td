@@ -12,7 +12,8 @@ def Husk_TensorType : Husk_Type<"Tensor", "tensor"> {
     A reference to mutable storage, as in PyTorch: views alias it and in-place
     ops write to it. `?` stands for a size or stride known only at run time.
     Without `strides` the tensor is contiguous, and without `device` it is on
-    the CPU. Signless integers are PyTorch's signed ones, and `i1` is `bool`.
+    the CPU. `"cuda"` without a number is the GPU that the arguments are on.
+    Signless integers are PyTorch's signed ones, and `i1` is `bool`.
 
     ```mlir
     !husk.tensor<?x64xf32>
@@ -28,9 +29,10 @@ def Husk_TensorType : Husk_Type<"Tensor", "tensor"> {
     "bool":$neg);
   let builders = [
     TypeBuilderWithInferredContext<(ins "::llvm::ArrayRef<int64_t>":$shape,
-                                        "::mlir::Type":$elementType), [{
+                                        "::mlir::Type":$elementType,
+                                        CArg<"::llvm::StringRef", "\"cpu\"">:$device), [{
       return $_get(elementType.getContext(), shape, elementType,
-                   ::llvm::ArrayRef<int64_t>(), "cpu", false, false);
+                   ::llvm::ArrayRef<int64_t>(), device, false, false);
     }]>];
   let hasCustomAssemblyFormat = 1;
   let genVerifyDecl = 1;
@@ -40,6 +42,11 @@ def Husk_TensorType : Husk_Type<"Tensor", "tensor"> {
     bool hasStaticShape() const;
     /// The shape must be static.
     int64_t getNumElements() const;
+    /// The type of a contiguous tensor on the same device.
+    TensorType getDense(::llvm::ArrayRef<int64_t> shape,
+                        ::mlir::Type elementType) const {
+      return get(shape, elementType, getDevice());
+    }
     /// The type of a view of such a tensor: `shape`, and unknown strides.
     TensorType getView(::llvm::ArrayRef<int64_t> shape) const;
   }];
@@ -82,10 +89,20 @@ def Husk_PackedType : Husk_Type<"Packed", "packed"> {
   let summary = "packed weight";
   let description = [{
     A quantized matrix of `rows` outputs by `columns` inputs, in the order in
-    which its kernel reads it.
+    which its kernel reads it. That order follows from the device.
+
+    ```mlir
+    !husk.packed<64, 256>
+    !husk.packed<64, 256, device "cuda:0">
+    ```
   }];
-  let parameters = (ins "int64_t":$rows, "int64_t":$columns);
-  let assemblyFormat = "`<` $rows `,` $columns `>`";
+  let parameters = (ins "int64_t":$rows, "int64_t":$columns,
+                        StringRefParameter<"", "\"cpu\"">:$device);
+  let builders = [
+    TypeBuilder<(ins "int64_t":$rows, "int64_t":$columns), [{
+      return $_get($_ctxt, rows, columns, "cpu");
+    }]>];
+  let assemblyFormat = "`<` $rows `,` $columns (`,` `device` $device^)? `>`";
   let genVerifyDecl = 1;
 }
 

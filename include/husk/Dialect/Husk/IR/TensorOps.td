@@ -110,6 +110,10 @@ def Husk_PackOp : Husk_Op<"pack", [
     With an `obstacle` the values had no layout, and nothing uses the result. The
     op stays so that the runtime notices when other values do have one.
 
+    Recipes run on the CPU, with copies of sources that are elsewhere. For a GPU
+    there is also `unfused`: a function of an input of rank 2, or of indices of
+    rank 1, and of `sources`, that uses the weight as eager does.
+
     ```mlir
     %w = husk.pack 0 @recipe(%q, %s) planes ["scale"]
         : (!husk.tensor<64x256xi8>, !husk.tensor<64x1xf32>) -> !husk.packed<64, 256>
@@ -118,12 +122,13 @@ def Husk_PackOp : Husk_Op<"pack", [
   let arguments = (ins I64Attr:$index, FlatSymbolRefAttr:$recipe,
                        Variadic<Husk_TensorType>:$sources, StrArrayAttr:$planes,
                        OptionalAttr<Husk_LayoutAttr>:$layout,
-                       OptionalAttr<Husk_ObstacleAttr>:$obstacle);
+                       OptionalAttr<Husk_ObstacleAttr>:$obstacle,
+                       OptionalAttr<FlatSymbolRefAttr>:$unfused);
   let results = (outs Husk_PackedType:$result);
   let assemblyFormat = [{
     $index $recipe `(` $sources `)` (`as` qualified($layout)^)?
     (`despite` qualified($obstacle)^)? `planes` $planes
-    attr-dict `:` functional-type($sources, $result)
+    (`unfused` $unfused^)? attr-dict `:` functional-type($sources, $result)
   }];
   let hasVerifier = 1;
 }
@@ -163,37 +168,6 @@ def Husk_DequantRowsOp : Husk_Op<"dequant_rows"> {
     $indices `,` $weight attr-dict `:` functional-type(operands, results)
   }];
   let hasVerifier = 1;
-}
-
-def Husk_AllocOp : Husk_Op<"alloc"> {
-  let summary = "An uninitialized contiguous tensor";
-  let arguments = (ins Variadic<I64>:$dynamicSizes);
-  let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
-  let assemblyFormat = [{
-    `(` $dynamicSizes `)` attr-dict `:` qualified(type($result))
-  }];
-  let hasVerifier = 1;
-}
-
-def Husk_LaunchOp : Husk_Op<"launch", [
-    AttrSizedOperandSegments, Husk_ChecksSymbols]> {
-  let summary = "Runs a generated kernel on PyTorch's thread pool";
-  let description = [{
-    The range from 0 to `tasks` is split among the threads, in pieces of at least
-    `grain`. The kernel takes the two ends of its piece and `scalars` as `index`
-    values, and then `inputs` and `outputs` as one-dimensional memrefs. Inputs
-    are made contiguous first; outputs must be.
-  }];
-  let arguments = (ins
-    SymbolRefAttr:$kernel, I64:$tasks, I64:$grain, Variadic<I64>:$scalars,
-    Arg<Variadic<AnyTypeOf<[Husk_TensorType, Husk_PackedType]>>, "",
-        [MemRead]>:$inputs,
-    Arg<Variadic<Husk_TensorType>, "", [MemWrite]>:$outputs);
-  let assemblyFormat = [{
-    $kernel `(` $scalars `)` `tasks` $tasks `grain` $grain
-    `ins` `(` $inputs `:` type($inputs) `)`
-    `outs` `(` $outputs `:` qualified(type($outputs)) `)` attr-dict
-  }];
 }
 
 #endif // HUSK_DIALECT_HUSK_IR_TENSOROPS_TD

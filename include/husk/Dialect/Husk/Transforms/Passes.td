@@ -49,6 +49,16 @@ def FlattenSignaturePass : Pass<"husk-flatten-signature", "::mlir::ModuleOp"> {
   }];
 }
 
+def MoveToGPUPass : Pass<"husk-move-to-gpu", "::mlir::ModuleOp"> {
+  let summary = "Make a program that was traced on the CPU compute on a GPU";
+  let description = [{
+    Runs on desugared IR. Each tensor of the entry function that is on the CPU,
+    and each `"cpu"` that an operator is given, becomes `"cuda"`. The attention
+    that PyTorch has chosen for the CPU becomes the portable operator again. The
+    guards stay as they were traced.
+  }];
+}
+
 def RemoveMutationPass : Pass<"husk-remove-mutation", "::mlir::func::FuncOp"> {
   let summary = "Rewrite in-place arithmetic on temporaries as plain arithmetic";
   let description = [{

@@ -3,10 +3,10 @@ add_husk_library(HuskFusion
   FormFinder.cpp
   FormOfWrites.cpp
   FuseDequantMatmul.cpp
+  OpaqueProducts.cpp
   Product.cpp
   Recipe.cpp
   RemoveMutation.cpp
   RowLookup.cpp
   SplitBatches.cpp
-  TorchBuilder.cpp
   LINK HuskAnalysis)

@@ -4,7 +4,7 @@
 #ifndef HUSK_LIB_DIALECT_HUSK_TRANSFORMS_FORMALGEBRA_H
 #define HUSK_LIB_DIALECT_HUSK_TRANSFORMS_FORMALGEBRA_H
 
-#include "TorchBuilder.h"
+#include "husk/Dialect/Husk/IR/TorchBuilder.h"
 
 namespace husk {
 

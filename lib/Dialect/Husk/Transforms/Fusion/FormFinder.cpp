@@ -285,7 +285,8 @@ WeightForm FormFinder::throughMovement(TorchOp op, TensorValue result,
     Operation *copy = builder.clone(*op);
     copy->setOperands(operands);
     for (Value moved : copy->getResults())
-      moved.setType(husk::TensorType::get(getShape(moved), element)
+      moved.setType(cast<husk::TensorType>(moved.getType())
+                        .getDense(getShape(moved), element)
                         .getView(getShape(moved)));
     Value moved = copy->getResult(cast<OpResult>(result).getResultNumber());
     form.terms[term] = {cast<TensorValue>(moved), getShape(result)};

@@ -4,8 +4,8 @@
 #include "Product.h"
 #include "RowLookup.h"
 #include "husk/Dialect/Husk/Analysis/Entry.h"
+#include "husk/Dialect/Husk/IR/FunctionBook.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
-#include "llvm/ADT/StringMap.h"
 
 namespace husk {
 #define GEN_PASS_DEF_FUSEDEQUANTMATMULPASS
@@ -16,26 +16,6 @@ using namespace mlir;
 using namespace husk;
 
 namespace {
-
-/// Adds recipes to a module, each distinct one once.
-class RecipeBook {
-public:
-  explicit RecipeBook(ModuleOp module) : symbols(module) {}
-
-  FlatSymbolRefAttr add(OwningOpRef<func::FuncOp> function) {
-    std::string text;
-    llvm::raw_string_ostream stream(text);
-    function->print(stream, OpPrintingFlags().assumeVerified());
-    FlatSymbolRefAttr &name = names[text];
-    if (!name)
-      name = FlatSymbolRefAttr::get(symbols.insert(function.release()));
-    return name;
-  }
-
-private:
-  SymbolTable symbols;
-  llvm::StringMap<FlatSymbolRefAttr> names;
-};
 
 /// Fuses the uses of quantized weights in one function.
 class Fusion {
@@ -52,14 +32,14 @@ public:
 
 private:
   Recipe plan(Product &product);
-  PackOp pack(const Weight &weight, StringRef kind,
+  PackOp pack(const Weight &weight, Type element,
               function_ref<Recipe()> outline);
 
   func::FuncOp entry;
   ArrayAttr layouts;
   Aliasing aliasing;
   Provenance provenance;
-  RecipeBook book;
+  FunctionBook book;
   /// The ops that compute a weight.
   DenseSet<Operation *> inRecipes;
 };
@@ -97,7 +77,8 @@ static std::string getSourceLine(Location loc, bool isOutermost) {
 }
 
 /// Reports on `weight`, and gives its packed copy unless it must stay as it is.
-PackOp Fusion::pack(const Weight &weight, StringRef kind,
+/// `element` is the type of the input or of the indices.
+PackOp Fusion::pack(const Weight &weight, Type element,
                     function_ref<Recipe()> outline) {
   TorchOp user = weight.user;
   size_t index = reports.size();
@@ -114,12 +95,16 @@ PackOp Fusion::pack(const Weight &weight, StringRef kind,
     reason = given ? given.str() : recipe.obstacle;
     auto obstacle = dyn_cast_if_present<ObstacleAttr>(measured);
     if (reason.empty())
-      pack = PackOp::create(
-          builder, user.getLoc(),
-          builder.getType<PackedType>(weight.rows, weight.columns), index,
-          book.add(std::move(recipe.function)).getValue(), recipe.sources,
-          builder.getStrArrayAttr(recipe.planes),
-          dyn_cast_if_present<LayoutAttr>(measured), obstacle);
+      pack =
+          PackOp::create(builder, user.getLoc(),
+                         builder.getType<PackedType>(
+                             weight.rows, weight.columns, weight.device),
+                         index, book.add(std::move(recipe.function)).getValue(),
+                         recipe.sources, builder.getStrArrayAttr(recipe.planes),
+                         dyn_cast_if_present<LayoutAttr>(measured), obstacle,
+                         isGPU(weight.device) && !obstacle
+                             ? book.add(recipe.outlineUnfused(weight, element))
+                             : nullptr);
     if (pack && obstacle) {
       reason = obstacle.getText().str();
       if (Culprit found = recipe.blame(obstacle); found.schema)
@@ -128,7 +113,8 @@ PackOp Fusion::pack(const Weight &weight, StringRef kind,
   }
 
   NamedAttrList report;
-  report.set("kind", builder.getStringAttr(kind));
+  report.set("kind",
+             builder.getStringAttr(weight.isLookup ? "embedding" : "product"));
   report.set("shape",
              builder.getDenseI64ArrayAttr({weight.rows, weight.columns}));
   report.set("line", builder.getStringAttr(
@@ -152,7 +138,8 @@ void Fusion::run() {
   for (TorchOp op : ops)
     if (std::optional<Product> product = Product::match(op, provenance))
       if (PackOp packed =
-              pack(product->weight, "product", [&] { return plan(*product); }))
+              pack(product->weight, product->input.getType().getElementType(),
+                   [&] { return plan(*product); }))
         product->replace(packed);
 
   // Indexing within a weight's own computation is no lookup by the model. Going
@@ -161,9 +148,9 @@ void Fusion::run() {
     std::optional<RowLookup> lookup = RowLookup::match(op, provenance);
     if (!lookup || inRecipes.contains(op))
       continue;
-    if (PackOp packed = pack(lookup->weight, "embedding", [&] {
-          return Recipe::outline(lookup->weight, aliasing);
-        }))
+    if (PackOp packed =
+            pack(lookup->weight, IntegerType::get(op.getContext(), 64),
+                 [&] { return Recipe::outline(lookup->weight, aliasing); }))
       lookup->replace(packed);
   }
 }

@@ -41,51 +41,6 @@ static bool isPerRow(TensorValue tensor, int64_t rows) {
          type.getShape().back() == rows && type.getNumElements() == rows;
 }
 
-/// Operators that take `(input, codes, ...)` and hide a product with a weight
-/// of outputs by inputs.
-static std::optional<Product> matchOpaque(TorchOp op,
-                                          const Provenance &provenance) {
-  bool isInt4 = op.getSchema() == "aten::_weight_int4pack_mm_for_cpu";
-  if (!isInt4 &&
-      !isOneOf(op, {"aten::_weight_int8pack_mm", "quanto::qbytes_mm"}))
-    return std::nullopt;
-  TensorValue codes = op.getTensor(1), planes = op.getTensor(isInt4 ? 3 : 2);
-  if (!op.getTensor(0) || !codes || !planes || op.getNumResults() != 1 ||
-      codes.getType().getRank() != 2)
-    return std::nullopt;
-  Origin origin = provenance.get(codes);
-  origin.join(provenance.get(planes));
-  if (!origin.isQuantizedWeight(/*allowArgument=*/true))
-    return std::nullopt;
-
-  Product product;
-  product.input = op.getTensor(0);
-  Weight &weight = product.weight;
-  weight.user = op;
-  weight.value = codes;
-  weight.rows = getShape(codes)[0];
-  weight.columns = getShape(codes)[1] * (isInt4 ? 2 : 1);
-  (isInt4 ? weight.int4Planes : weight.scale) = planes;
-
-  ArrayRef<int64_t> shape = getShape(planes);
-  std::optional<double> group = getNumber(op, 2);
-  bool fits =
-      isInt4
-          ? shape.size() == 3 && group && shape[0] * *group == weight.columns &&
-                shape[1] == weight.rows && shape[2] == 2
-          : getNumElements(planes) == 1 ||
-                (getNumElements(planes) == weight.rows &&
-                 shape[0] == weight.rows &&
-                 shape.size() == (isOneOf(op, {"quanto::qbytes_mm"}) ? 2 : 1));
-  if (!fits ||
-      cast<husk::TensorType>(op.getResult(0).getType()).getElementType() !=
-          product.input.getType().getElementType())
-    weight.obstacle = "the operator has scales or a result of an unusual type; "
-                      "call dequantize and linear in its place";
-  weight.findObstacle(product.input.getType());
-  return product;
-}
-
 std::optional<Product> Product::match(TorchOp op,
                                       const Provenance &provenance) {
   if (!isMatrixProduct(op))
@@ -162,6 +117,7 @@ void Product::absorbEpilogue(const Provenance &provenance, bool absorbScale) {
     if (!keepsElementOrder(next)) {
       TensorValue other = next.getTensor(next.getTensor(0) == current ? 1 : 0);
       if (bias || !other || !isPerRow(other, rows) ||
+          other.getType().getDevice() != weight.device ||
           type.getShape() != getShape(current))
         return;
       Origin origin = provenance.get(other);
@@ -206,8 +162,8 @@ static TensorValue createLinear(TorchBuilder &builder, TensorValue input,
   Type element = input.getType().getElementType();
   return DequantMatmulOp::create(
       builder,
-      husk::TensorType::get(shape, element.isInteger() ? builder.getI32Type()
-                                                       : element),
+      input.getType().getDense(shape, element.isInteger() ? builder.getI32Type()
+                                                          : element),
       input, packed, bias ? builder.reshape(bias, {rows}) : Value());
 }
 

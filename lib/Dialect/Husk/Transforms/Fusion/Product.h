@@ -16,6 +16,10 @@ struct Product {
   /// The product in `op`, if one of its operands is a quantized weight.
   static std::optional<Product> match(TorchOp op, const Provenance &provenance);
 
+  /// The same for an operator that hides a product, and whose meaning is known.
+  static std::optional<Product> matchOpaque(TorchOp op,
+                                            const Provenance &provenance);
+
   /// Takes in the ops after the product that scale each output or add to it.
   void absorbEpilogue(const Provenance &provenance, bool absorbScale);
 

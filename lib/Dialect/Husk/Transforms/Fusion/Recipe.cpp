@@ -17,6 +17,10 @@ struct Slice {
 };
 } // namespace
 
+static bool hasKernels(StringRef device) {
+  return device == "cpu" || isGPU(device);
+}
+
 static Slice findSlice(ArrayRef<Value> roots, Operation *user,
                        const Aliasing &aliasing) {
   Slice slice;
@@ -34,8 +38,9 @@ static Slice findSlice(ArrayRef<Value> roots, Operation *user,
     Value value = values[next++];
     ArrayRef<TorchOp> writers = aliasing.getWriters(value);
     auto type = dyn_cast<husk::TensorType>(value.getType());
-    if (type && type.getDevice() != "cpu")
-      slice.obstacle = "a part of the weight is not on the CPU; move it there";
+    if (type && !hasKernels(type.getDevice()))
+      slice.obstacle = "a part of the weight is neither on the CPU nor on a "
+                       "CUDA GPU; move it there";
     if (auto op = value.getDefiningOp<TorchOp>())
       include(op);
     else if (!isa<BlockArgument>(value))
@@ -57,6 +62,7 @@ static Slice findSlice(ArrayRef<Value> roots, Operation *user,
 }
 
 void Weight::findObstacle(husk::TensorType type) {
+  device = type.getDevice();
   Type element = type.getElementType();
   bool isInteger =
       user.getSchema() == "aten::_int_mm" && element.isSignlessInteger(8);
@@ -64,8 +70,8 @@ void Weight::findObstacle(husk::TensorType type) {
     obstacle = "the product needs a gradient; run under torch.no_grad()";
   else if (user.getRaw())
     obstacle = "an operand has a conj or neg bit; resolve it first";
-  else if (type.getDevice() != "cpu")
-    obstacle = "there are kernels for the CPU only";
+  else if (!hasKernels(device))
+    obstacle = "there are kernels for the CPU and for CUDA only";
   else if (!isActivationType(element) && !isInteger)
     obstacle =
         "the activations are not float32, bfloat16 or float16; convert them";
@@ -73,31 +79,37 @@ void Weight::findObstacle(husk::TensorType type) {
     obstacle = "the weight is empty";
 }
 
-/// The form that `aten::_weight_int4pack_mm_for_cpu` gives its arguments.
-static WeightForm unpackInt4(TorchBuilder &builder, TensorValue packed,
-                             TensorValue planes, const Weight &weight) {
-  // The order of the nibbles depends on the processor, so the runtime has an
-  // operator that asks PyTorch.
-  WeightForm form = WeightForm::of(builder.call(
-      "husk::unpack_int4", {packed},
-      husk::TensorType::get({weight.rows, weight.columns},
-                            builder.getIntegerType(8, /*isSigned=*/false))));
-  int64_t groups = getShape(planes)[0];
-  SmallVector<int64_t> shape = {weight.rows, groups, weight.columns / groups};
-  auto getPlane = [&](int64_t position) {
-    return builder.reshape(
-        builder.transpose(builder.select(planes, 2, position)),
-        {weight.rows, groups, 1});
-  };
-  form.terms[Zero] = {builder.scalar(8), shape};
-  form.terms[Scale] = {getPlane(0), shape};
-  form.terms[Offset] = {getPlane(1), shape};
-  return form;
+/// A function that takes `first`, if that is not null, and the sources of
+/// `recipe`, and that has copies of its ops. Leaves `builder` at its end.
+static func::FuncOp copyOps(TorchBuilder &builder, StringRef name, Type first,
+                            const Recipe &recipe, IRMapping &mapping) {
+  SmallVector<Type> types(ValueRange(recipe.sources).getTypes());
+  if (first)
+    types.insert(types.begin(), first);
+  auto function = func::FuncOp::create(builder.getLoc(), name,
+                                       builder.getFunctionType(types, {}));
+  function.setPrivate();
+  builder.setInsertionPointToEnd(function.addEntryBlock());
+  mapping.map(recipe.sources,
+              function.getArguments().take_back(recipe.sources.size()));
+  for (Operation *op : recipe.ops)
+    builder.clone(*op, mapping);
+  return function;
+}
+
+static void finish(TorchBuilder &builder, func::FuncOp function,
+                   ValueRange results) {
+  func::ReturnOp::create(builder, results);
+  function.setType(
+      builder.getFunctionType(function.getArgumentTypes(), results.getTypes()));
 }
 
 Recipe Recipe::outline(const Weight &weight, const Aliasing &aliasing) {
-  SmallVector<Value> roots = {weight.value, weight.scale, weight.int4Planes};
+  TorchOp user = weight.user;
+  SmallVector<Value> roots = {weight.value, weight.scale};
   llvm::erase(roots, Value());
+  if (weight.isOpaque)
+    llvm::append_range(roots, user.getOperands().drop_front());
   Slice slice = findSlice(roots, weight.user, aliasing);
   Recipe recipe;
   recipe.obstacle = slice.obstacle;
@@ -108,16 +120,9 @@ Recipe Recipe::outline(const Weight &weight, const Aliasing &aliasing) {
   TorchBuilder builder(loc, loc.getContext());
   recipe.sources = llvm::to_vector(slice.arguments);
   recipe.ops = slice.ops;
-  TypeRange sourceTypes = ValueRange(recipe.sources).getTypes();
-  recipe.function = func::FuncOp::create(
-      loc, "recipe", builder.getFunctionType(sourceTypes, {}));
-  func::FuncOp function = *recipe.function;
-  function.setPrivate();
-  builder.setInsertionPointToEnd(function.addEntryBlock());
   IRMapping mapping;
-  mapping.map(recipe.sources, function.getArguments());
-  for (Operation *op : slice.ops)
-    builder.clone(*op, mapping);
+  func::FuncOp function = copyOps(builder, "recipe", {}, recipe, mapping);
+  recipe.function = function;
   auto getCopy = [&](Value value) {
     return cast<TensorValue>(mapping.lookup(value));
   };
@@ -125,10 +130,13 @@ Recipe Recipe::outline(const Weight &weight, const Aliasing &aliasing) {
   Aliasing localAliasing(function.front());
   Provenance provenance(function, localAliasing);
   FormFinder finder(builder, provenance);
-  WeightForm form = weight.int4Planes
-                        ? unpackInt4(builder, getCopy(weight.value),
-                                     getCopy(weight.int4Planes), weight)
-                        : finder.find(getCopy(weight.value));
+  WeightForm form;
+  if (weight.unpack) {
+    OwningOpRef<TorchOp> copy = cast<TorchOp>(user->clone(mapping));
+    form = weight.unpack(builder, *copy, weight);
+  } else {
+    form = finder.find(getCopy(weight.value));
+  }
   recipe.culprits = finder.culprits;
   if (weight.isTransposed)
     FormAlgebra(builder, {weight.columns, weight.rows}).transpose(form);
@@ -147,10 +155,60 @@ Recipe Recipe::outline(const Weight &weight, const Aliasing &aliasing) {
       recipe.planes.push_back(kPlaneNames[plane]);
     }
   }
-  func::ReturnOp::create(builder, results);
-  function.setType(
-      builder.getFunctionType(sourceTypes, ValueRange(results).getTypes()));
+  finish(builder, function, results);
   return recipe;
+}
+
+OwningOpRef<func::FuncOp> Recipe::outlineUnfused(const Weight &weight,
+                                                 Type element) const {
+  TorchOp user = weight.user;
+  TorchBuilder builder(user.getLoc(), user.getContext());
+  auto traced = cast<husk::TensorType>(user.getResult(0).getType());
+  constexpr int64_t kAny = ShapedType::kDynamic;
+  IRMapping mapping;
+  func::FuncOp function = copyOps(
+      builder, "unfused",
+      weight.isLookup ? traced.getDense(kAny, element)
+                      : traced.getDense({kAny, weight.columns}, element),
+      *this, mapping);
+  auto input = cast<TensorValue>(function.getArgument(0));
+  auto value = cast<TensorValue>(mapping.lookup(weight.value));
+  husk::TensorType type =
+      traced.getDense({kAny, weight.isLookup ? weight.columns : weight.rows},
+                      traced.getElementType());
+
+  Value result;
+  if (weight.isLookup) {
+    Attribute place = builder.getAttr<OperandAttr>();
+    result = TorchOp::create(
+                 builder, type, "aten::index.Tensor",
+                 builder.getArrayAttr({place, builder.getArrayAttr(place)}),
+                 ValueRange{value, input})
+                 .getResult(0);
+    result = builder.call("aten::contiguous", {result}, type);
+  } else if (weight.isOpaque) {
+    // Such an operator may ask for a contiguous input.
+    Value dense = builder.call("aten::contiguous", {input}, input.getType());
+    Operation *copy = builder.clone(*user, mapping);
+    copy->setOperand(0, dense);
+    result = copy->getResult(0);
+    result.setType(type);
+  } else {
+    TensorValue matrix = builder.reshape(value, getShape(value).take_back(2));
+    result = builder.call(
+        element.isInteger() ? "aten::_int_mm" : "aten::mm",
+        {input, weight.isTransposed ? matrix : builder.transpose(matrix)},
+        type);
+    if (weight.scale)
+      result = builder.call(
+          kMul,
+          {result,
+           builder.reshape(cast<TensorValue>(mapping.lookup(weight.scale)),
+                           {weight.rows})},
+          type);
+  }
+  finish(builder, function, result);
+  return function;
 }
 
 Culprit Recipe::blame(ObstacleAttr measured) const {

@@ -25,14 +25,26 @@ struct Weight {
   int64_t rows = 0, columns = 0;
   /// Null, or what each of the `rows`, or all of them, is multiplied by.
   TensorValue scale;
-  /// If not null, `value` is in PyTorch's own packing of 4-bit codes, and this
-  /// is groups by rows by scale and offset.
-  TensorValue int4Planes;
+  /// Where the activations are.
+  llvm::StringRef device;
+  /// Whether `user` picks rows, and multiplies nothing.
+  bool isLookup = false;
+  /// Whether `user` takes the input and then the parts of the weight.
+  bool isOpaque = false;
+  /// If not null, `value` is packed in a way that only `user` knows. This gives
+  /// the form from a copy of `user`, which it does not run.
+  WeightForm (*unpack)(TorchBuilder &builder, TorchOp user,
+                       const Weight &weight) = nullptr;
 };
 
 /// The parts of a `husk.pack`.
 struct Recipe {
   static Recipe outline(const Weight &weight, const Aliasing &aliasing);
+
+  /// The function that `husk.pack` calls `unfused`, for an input or indices of
+  /// `element`.
+  mlir::OwningOpRef<mlir::func::FuncOp>
+  outlineUnfused(const Weight &weight, mlir::Type element) const;
 
   /// The op that has most to do with what the runtime has found.
   Culprit blame(ObstacleAttr measured) const;

@@ -1,8 +1,8 @@
 // Rewrites in-place arithmetic on temporaries as plain arithmetic.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
-#include "TorchBuilder.h"
 #include "husk/Dialect/Husk/Analysis/Aliasing.h"
+#include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
 
 namespace husk {

@@ -42,6 +42,11 @@ std::optional<RowLookup> RowLookup::match(TorchOp op,
   weight.rows = getShape(value)[0];
   weight.columns = getShape(value)[1];
   weight.findObstacle(value.getType());
+  weight.isLookup = true;
+  if (weight.obstacle.empty() && indices.getType().getDevice() != weight.device)
+    weight.obstacle = "the indices are on another device than the weight; move "
+                      "them to " +
+                      weight.device.str();
   // Indexing orders its result as the indices and the weight are ordered.
   if (weight.obstacle.empty() &&
       !cast<husk::TensorType>(op.getResult(0).getType()).isContiguous())
@@ -59,10 +64,11 @@ void RowLookup::replace(Value packed) const {
 
   // The old op stays to raise PyTorch's own error for a bad index. It gets a
   // weight of one column that takes no memory.
-  op.setOperand(0, builder.expand(builder.scalar(0), {weight.rows, 1}));
+  op.setOperand(
+      0, builder.expand(builder.scalar(0, type.getDevice()), {weight.rows, 1}));
   SmallVector<int64_t> shape(type.getShape());
   shape.back() = 1;
   op.getResult(0).setType(
-      husk::TensorType::get(shape, builder.getF32Type()).getView(shape));
+      type.getDense(shape, builder.getF32Type()).getView(shape));
   op.setOrdered(true);
 }

@@ -17,8 +17,8 @@ static void split(const Product &product, int64_t batch) {
   TorchOp op = product.weight.user;
   TorchBuilder builder(op.getLoc(), op);
   auto type = cast<husk::TensorType>(op.getResult(0).getType());
-  auto pieceType = husk::TensorType::get(type.getShape().drop_front(),
-                                         type.getElementType());
+  auto pieceType =
+      type.getDense(type.getShape().drop_front(), type.getElementType());
   unsigned first = product.addend || product.bias ? 1 : 0;
   SmallVector<Value> pieces;
   for (int64_t index = 0; index < batch; ++index) {
@@ -26,11 +26,7 @@ static void split(const Product &product, int64_t batch) {
     TensorValue rhs = builder.select(op.getTensor(first + 1), 0, index);
     pieces.push_back(builder.call("aten::mm", {lhs, rhs}, pieceType));
   }
-  ArrayAttr places = builder.getArrayAttr(
-      SmallVector<Attribute>(batch, builder.getAttr<OperandAttr>()));
-  Value stacked = TorchOp::create(builder, type, "aten::stack",
-                                  builder.getArrayAttr(places), pieces)
-                      .getResult(0);
+  Value stacked = builder.callWithList("aten::stack", pieces, {}, type);
   op.getResult(0).replaceAllUsesWith(product.finish(
       builder, stacked, first ? op.getTensor(0) : TensorValue()));
   op.erase();

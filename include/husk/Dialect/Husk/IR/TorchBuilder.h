@@ -1,8 +1,8 @@
 // Builds and inspects calls of PyTorch's operators.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
-#ifndef HUSK_LIB_DIALECT_HUSK_TRANSFORMS_TORCHBUILDER_H
-#define HUSK_LIB_DIALECT_HUSK_TRANSFORMS_TORCHBUILDER_H
+#ifndef HUSK_DIALECT_HUSK_IR_TORCHBUILDER_H
+#define HUSK_DIALECT_HUSK_IR_TORCHBUILDER_H
 
 #include "husk/Dialect/Husk/IR/HuskOps.h"
 #include "mlir/IR/Builders.h"
@@ -13,10 +13,18 @@ class TorchBuilder : public mlir::ImplicitLocOpBuilder {
 public:
   using ImplicitLocOpBuilder::ImplicitLocOpBuilder;
 
-  /// Calls `schema`. A view aliases its first argument.
+  /// Calls `schema`. A view aliases its first argument. A null argument is
+  /// `none`.
   TensorValue call(llvm::StringRef schema,
                    llvm::ArrayRef<mlir::OpFoldResult> arguments,
                    TensorType type, bool isView = false);
+  /// Calls an operator such as `cat`, which takes a list of tensors and perhaps
+  /// a dimension.
+  TensorValue callWithList(llvm::StringRef schema, mlir::ValueRange tensors,
+                           mlir::Attribute dim, TensorType type);
+  /// Calls an operator such as `reshape`, which takes a tensor and i64 sizes.
+  TensorValue callWithSizes(llvm::StringRef schema, TensorValue tensor,
+                            mlir::ValueRange sizes, TensorType type);
 
   // These return their operand where it already is what is asked for.
   TensorValue convert(TensorValue tensor, mlir::Type elementType);
@@ -29,10 +37,12 @@ public:
 
   /// `tensor` at `index` of dimension `dim`.
   TensorValue select(TensorValue tensor, int64_t dim, int64_t index);
+  /// The first `size` elements of dimension `dim`.
+  TensorValue narrow(TensorValue tensor, int64_t dim, int64_t size);
   /// Swaps the last two dimensions.
   TensorValue transpose(TensorValue matrix);
   /// An f32 tensor of rank 0.
-  TensorValue scalar(double value);
+  TensorValue scalar(double value, llvm::StringRef device = "cpu");
   /// `schema`, such as "aten::mul.Tensor", in f32 and with broadcasting.
   TensorValue arithmetic(llvm::StringRef schema, TensorValue lhs,
                          TensorValue rhs);
@@ -78,4 +88,4 @@ std::optional<double> getNumber(TorchOp op, unsigned position,
 
 } // namespace husk
 
-#endif // HUSK_LIB_DIALECT_HUSK_TRANSFORMS_TORCHBUILDER_H
+#endif // HUSK_DIALECT_HUSK_IR_TORCHBUILDER_H

@@ -1,7 +1,7 @@
 // Builds and inspects calls of PyTorch's operators.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
-#include "TorchBuilder.h"
+#include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "mlir/Dialect/Traits.h"
 
 using namespace mlir;
@@ -12,6 +12,8 @@ TorchOp TorchBuilder::create(StringRef schema, ArrayRef<OpFoldResult> arguments,
   SmallVector<Attribute> places;
   SmallVector<Value> operands;
   for (OpFoldResult argument : arguments) {
+    if (!argument)
+      argument = TypeAttr::get(getNoneType());
     auto operand = dyn_cast<Value>(argument);
     places.push_back(operand ? getAttr<OperandAttr>()
                              : cast<Attribute>(argument));
@@ -35,11 +37,35 @@ TensorValue TorchBuilder::call(StringRef schema,
   return cast<TensorValue>(op.getResult(0));
 }
 
+TensorValue TorchBuilder::callWithList(StringRef schema, ValueRange tensors,
+                                       Attribute dim, husk::TensorType type) {
+  SmallVector<Attribute> arguments = {getArrayAttr(
+      SmallVector<Attribute>(tensors.size(), getAttr<OperandAttr>()))};
+  if (dim)
+    arguments.push_back(dim);
+  return cast<TensorValue>(
+      TorchOp::create(*this, type, schema, getArrayAttr(arguments), tensors)
+          .getResult(0));
+}
+
+TensorValue TorchBuilder::callWithSizes(StringRef schema, TensorValue tensor,
+                                        ValueRange sizes,
+                                        husk::TensorType type) {
+  Attribute place = getAttr<OperandAttr>();
+  SmallVector<Value> operands = {tensor};
+  llvm::append_range(operands, sizes);
+  ArrayAttr list = getArrayAttr(SmallVector<Attribute>(sizes.size(), place));
+  auto op = TorchOp::create(*this, type, schema, getArrayAttr({place, list}),
+                            operands);
+  op.setAliases({0});
+  return cast<TensorValue>(op.getResult(0));
+}
+
 TensorValue TorchBuilder::convert(TensorValue tensor, Type elementType) {
   husk::TensorType type = tensor.getType();
   if (type.getElementType() == elementType)
     return tensor;
-  auto converted = husk::TensorType::get(type.getShape(), elementType);
+  auto converted = type.getDense(type.getShape(), elementType);
   return call("aten::_to_copy", {tensor, TypeAttr::get(elementType)},
               type.isContiguous() ? converted
                                   : converted.getView(type.getShape()));
@@ -68,6 +94,17 @@ TensorValue TorchBuilder::select(TensorValue tensor, int64_t dim,
               tensor.getType().getView(shape), /*isView=*/true);
 }
 
+TensorValue TorchBuilder::narrow(TensorValue tensor, int64_t dim,
+                                 int64_t size) {
+  SmallVector<int64_t> shape(getShape(tensor));
+  if (std::exchange(shape[dim], size) == size)
+    return tensor;
+  return call("aten::slice.Tensor",
+              {tensor, getI64IntegerAttr(dim), getI64IntegerAttr(0),
+               getI64IntegerAttr(size)},
+              tensor.getType().getView(shape), /*isView=*/true);
+}
+
 TensorValue TorchBuilder::transpose(TensorValue matrix) {
   SmallVector<int64_t> shape(matrix.getType().getShape());
   std::swap(shape.end()[-1], shape.end()[-2]);
@@ -76,10 +113,13 @@ TensorValue TorchBuilder::transpose(TensorValue matrix) {
               matrix.getType().getView(shape), /*isView=*/true);
 }
 
-TensorValue TorchBuilder::scalar(double value) {
-  return call("aten::scalar_tensor",
-              {getF64FloatAttr(value), TypeAttr::get(getF32Type())},
-              husk::TensorType::get({}, getF32Type()));
+TensorValue TorchBuilder::scalar(double value, StringRef device) {
+  SmallVector<OpFoldResult> arguments = {getF64FloatAttr(value),
+                                         TypeAttr::get(getF32Type())};
+  if (device != "cpu")
+    arguments.append({OpFoldResult(), getStringAttr(device)});
+  return call("aten::scalar_tensor", arguments,
+              husk::TensorType::get({}, getF32Type(), device));
 }
 
 static SmallVector<int64_t> broadcast(ArrayRef<int64_t> lhs,

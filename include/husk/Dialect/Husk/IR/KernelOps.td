@@ -1,0 +1,94 @@
+// The ops that run generated kernels.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_DIALECT_HUSK_IR_KERNELOPS_TD
+#define HUSK_DIALECT_HUSK_IR_KERNELOPS_TD
+
+include "husk/Dialect/Husk/IR/TensorOps.td"
+
+def Husk_AllocOp : Husk_Op<"alloc"> {
+  let summary = "An uninitialized contiguous tensor";
+  let arguments = (ins Variadic<I64>:$dynamicSizes);
+  let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
+  let assemblyFormat = [{
+    `(` $dynamicSizes `)` attr-dict `:` qualified(type($result))
+  }];
+  let hasVerifier = 1;
+}
+
+def Husk_LaunchOp : Husk_Op<"launch", [
+    AttrSizedOperandSegments, Husk_ChecksSymbols]> {
+  let summary = "Runs a generated kernel on PyTorch's thread pool";
+  let description = [{
+    The range from 0 to `tasks` is split among the threads, in pieces of at least
+    `grain`. The kernel takes the two ends of its piece and `scalars` as `index`
+    values, and then `inputs` and `outputs` as one-dimensional memrefs. Inputs
+    are made contiguous first; outputs must be.
+  }];
+  let arguments = (ins
+    SymbolRefAttr:$kernel, I64:$tasks, I64:$grain, Variadic<I64>:$scalars,
+    Arg<Variadic<AnyTypeOf<[Husk_TensorType, Husk_PackedType]>>, "",
+        [MemRead]>:$inputs,
+    Arg<Variadic<Husk_TensorType>, "", [MemWrite]>:$outputs);
+  let assemblyFormat = [{
+    $kernel `(` $scalars `)` `tasks` $tasks `grain` $grain
+    `ins` `(` $inputs `:` type($inputs) `)`
+    `outs` `(` $outputs `:` qualified(type($outputs)) `)` attr-dict
+  }];
+}
+
+def Husk_GPULaunchOp : Husk_Op<"gpu_launch", [
+    AttrSizedOperandSegments, Husk_ChecksSymbols]> {
+  let summary = "Runs a generated kernel on PyTorch's current CUDA stream";
+  let description = [{
+    `kernel` is a `gpu.func`, which says how many threads and how much shared
+    memory a block has. It takes `scalars` as `i32`, and then `inputs` and
+    `outputs` as pointers. Inputs are made contiguous and aligned to 16 bytes
+    first; outputs must be. All are on one GPU. An empty grid does nothing.
+  }];
+  let arguments = (ins
+    SymbolRefAttr:$kernel, I64:$gridX, I64:$gridY, I64:$gridZ,
+    Variadic<I64>:$scalars,
+    Arg<Variadic<AnyTypeOf<[Husk_TensorType, Husk_PackedType]>>, "",
+        [MemRead]>:$inputs,
+    Arg<Variadic<Husk_TensorType>, "", [MemWrite]>:$outputs);
+  let assemblyFormat = [{
+    $kernel `(` $scalars `)` `grid` `(` $gridX `,` $gridY `,` $gridZ `)`
+    `ins` `(` $inputs `:` type($inputs) `)`
+    `outs` `(` $outputs `:` qualified(type($outputs)) `)` attr-dict
+  }];
+  let hasVerifier = 1;
+}
+
+def Husk_CheckedCallOp : Husk_Op<"checked_call", [
+    AttrSizedOperandSegments, Husk_ChecksSymbols]> {
+  let summary = "Calls the kernels that suit the input, once they have passed a check";
+  let description = [{
+    The first size of `input` chooses among `callees`: the first whose entry in
+    `limits` is no less, or else the last, which has no entry. A callee takes
+    `input`, `weight` and any `bias`.
+
+    Before a callee first runs on a device, the runtime compares it on a random
+    input with `unfused`, which takes `input`, `sources` and any `bias`. If the
+    two differ, it warns, and calls `unfused` in that callee's place from then on.
+
+    ```mlir
+    %y = husk.checked_call [@few, @many] up to [8] (%x, %w) else @unfused(%q, %s)
+        : (!husk.tensor<?x256xf16, device "cuda">, ...) -> ...
+    ```
+  }];
+  let arguments = (ins
+    FlatSymbolRefArrayAttr:$callees, DenseI64ArrayAttr:$limits,
+    FlatSymbolRefAttr:$unfused, Arg<Husk_TensorType, "", [MemRead]>:$input,
+    Husk_PackedType:$weight, Arg<Optional<Husk_TensorType>, "", [MemRead]>:$bias,
+    Arg<Variadic<Husk_TensorType>, "", [MemRead]>:$sources);
+  let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
+  let assemblyFormat = [{
+    $callees `up` `to` $limits ` ` `(` $input `,` $weight (`bias` $bias^)? `)`
+    `else` $unfused `(` $sources `)` attr-dict
+    `:` functional-type(operands, results)
+  }];
+  let hasVerifier = 1;
+}
+
+#endif // HUSK_DIALECT_HUSK_IR_KERNELOPS_TD

@@ -1,0 +1,64 @@
+// What the runtime asks of a GPU, or of whatever stands in for one.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_RUNTIME_DRIVER_H
+#define HUSK_RUNTIME_DRIVER_H
+
+#include <c10/core/Device.h>
+
+#include <array>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <variant>
+
+namespace husk::runtime {
+
+/// There is no GPU that can run the program, or a call to its driver has
+/// failed.
+struct DeviceError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// Equal kernels are one object, which lives as long as the process. So a
+/// driver can keep what it has loaded under the kernel's address.
+struct GPUKernel {
+  static const GPUKernel &intern(GPUKernel kernel);
+  auto operator<=>(const GPUKernel &) const = default;
+
+  std::string name, ptx;
+  /// The least compute capability that runs it, such as 90.
+  int capability = 0;
+  /// Of a block.
+  uint32_t threads = 0, sharedBytes = 0;
+};
+
+struct GPULaunch {
+  using Argument = std::variant<int32_t, std::span<std::byte>>;
+
+  const GPUKernel &kernel;
+  c10::Device device;
+  std::array<uint32_t, 3> grid;
+  std::span<const Argument> arguments;
+  /// Whether it belongs to the check on the kernel's first use.
+  bool isCheck = false;
+};
+
+/// Every method throws a `DeviceError` if it fails.
+class Driver {
+public:
+  /// NVIDIA's driver, which is loaded on the first call.
+  static Driver &getCUDA();
+  virtual ~Driver() = default;
+
+  /// Whether the CPU's memory stands in for the GPU's.
+  virtual bool isSimulated() const = 0;
+  /// Starts a kernel on PyTorch's current stream for its device.
+  virtual void launch(const GPULaunch &launch) = 0;
+  /// Whether that stream is being captured in a graph.
+  virtual bool isCapturing(c10::Device device) = 0;
+};
+
+} // namespace husk::runtime
+
+#endif // HUSK_RUNTIME_DRIVER_H

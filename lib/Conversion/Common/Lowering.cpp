@@ -1,0 +1,71 @@
+// What the lowerings for the CPU and for CUDA have in common.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "Common/Lowering.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
+using namespace mlir;
+using namespace husk;
+
+Type WeightUse::getActivation() const {
+  return (isa<DequantMatmulOp>(op) ? getInput().getType() : getType())
+      .getElementType();
+}
+
+SmallVector<Value>
+WeightUse::getLeadingSizes(ImplicitLocOpBuilder &builder) const {
+  SmallVector<Value> sizes;
+  for (auto [dim, size] : llvm::enumerate(getType().getShape().drop_back())) {
+    if (ShapedType::isDynamic(size))
+      sizes.push_back(
+          ExtentOp::create(builder, builder.getI64Type(), getInput(), dim));
+    else
+      sizes.push_back(arith::ConstantIntOp::create(builder, size, 64));
+  }
+  return sizes;
+}
+
+SmallVector<WeightUse> husk::findWeightUses(ModuleOp module, bool isOnGPU) {
+  SmallVector<WeightUse> uses;
+  module.walk([&](Operation *op) {
+    if (!isa<DequantMatmulOp, DequantRowsOp>(op))
+      return;
+    auto pack = op->getOperand(1).getDefiningOp<PackOp>();
+    if (pack && pack.getLayout() &&
+        isGPU(pack.getType().getDevice()) == isOnGPU)
+      uses.push_back({op, pack});
+  });
+  return uses;
+}
+
+Value husk::multiplySizes(ImplicitLocOpBuilder &builder, ValueRange sizes) {
+  Value product = arith::ConstantIntOp::create(builder, 1, 64);
+  for (Value size : sizes)
+    product = builder.createOrFold<arith::MulIOp>(product, size);
+  return product;
+}
+
+std::string husk::getKernelName(const PackedLayout &layout, Type activation) {
+  std::string name;
+  llvm::raw_string_ostream stream(name);
+  stream << activation << '_';
+  if (layout.isFloat8())
+    stream << getName(layout.coding);
+  else if (layout.coding == Coding::Integer)
+    stream << "int" << layout.bits;
+  else
+    stream << getName(layout.coding) << layout.bits;
+  if (layout.spacing != 1)
+    stream << 'x' << layout.spacing;
+  if (layout.base)
+    stream << (layout.base < 0 ? "m" : "p") << std::abs(layout.base);
+  if (layout.group)
+    stream << "_g" << layout.group;
+  for (Plane plane : kPlanes)
+    if (layout.planes[plane] != PlaneType::Absent)
+      stream << '_' << kPlaneNames[plane] << '_'
+             << getName(layout.planes[plane]);
+  stream << (layout.hasOrder ? "_order" : "")
+         << (layout.hasFactors ? "_factors" : "");
+  return name;
+}

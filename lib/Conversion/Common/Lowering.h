@@ -1,0 +1,43 @@
+// What the lowerings for the CPU and for CUDA have in common.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_LIB_CONVERSION_COMMON_LOWERING_H
+#define HUSK_LIB_CONVERSION_COMMON_LOWERING_H
+
+#include "husk/Dialect/Husk/IR/HuskOps.h"
+#include "mlir/IR/Builders.h"
+
+namespace husk {
+
+/// A `husk.dequant_matmul` or a `husk.dequant_rows`, and its measured weight.
+struct WeightUse {
+  TensorValue getInput() const {
+    return llvm::cast<TensorValue>(op->getOperand(0));
+  }
+  TensorType getType() const {
+    return llvm::cast<TensorType>(op->getResult(0).getType());
+  }
+  /// The type of a product's input, and of a lookup's result.
+  mlir::Type getActivation() const;
+  /// The sizes of the result but the last, which are also the input's.
+  llvm::SmallVector<mlir::Value>
+  getLeadingSizes(mlir::ImplicitLocOpBuilder &builder) const;
+
+  mlir::Operation *op;
+  PackOp pack;
+};
+
+/// The uses of weights that have a layout, on GPUs or else on the CPU.
+llvm::SmallVector<WeightUse> findWeightUses(mlir::ModuleOp module,
+                                            bool isOnGPU);
+
+/// The product of `sizes`, which are i64.
+mlir::Value multiplySizes(mlir::ImplicitLocOpBuilder &builder,
+                          mlir::ValueRange sizes);
+
+/// The part of a kernel's name that tells layouts and activations apart.
+std::string getKernelName(const PackedLayout &layout, mlir::Type activation);
+
+} // namespace husk
+
+#endif // HUSK_LIB_CONVERSION_COMMON_LOWERING_H

@@ -1,0 +1,87 @@
+// The kernels that write a weight out: all of it, or the rows asked for.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "Tile.h"
+
+using namespace mlir;
+using gpu::Dimension;
+
+namespace husk::cuda {
+
+using Layout = FragmentLayout;
+
+void generateDecodeKernel(gpu::GPUModuleOp module, StringRef name,
+                          const KernelSpec &spec) {
+  DeviceBuilder b(module, name, /*numScalars=*/2, /*numBuffers=*/2);
+  Expr outputs = b.argument(0), tiles = b.argument(1);
+  Weight weight(b, spec.layout, b.argument(2), tiles);
+  Expr lane = b.getThread() & (Layout::kLanes - 1);
+  Expr strip =
+      b.getBlock(Dimension::x) * kWarps + b.getThread() / Layout::kLanes;
+  Expr number = b.getBlock(Dimension::y);
+  Expr firstRow = strip * Layout::kStripRows + (lane & ~3);
+  Expr firstColumn = number * Layout::kTileColumns + (lane & 3) * 2;
+  int64_t bytes = getBytes(spec.activation);
+
+  // Of the last strip, `dense` has the rows up to the next multiple of four.
+  b.when(firstRow < outputs, [&] {
+    Tile tile(weight, weight.getTile(strip, number), lane,
+              Tile::loadRowPlanes(weight, strip, lane));
+    Expr first = b.at(b.argument(3), firstColumn * bytes);
+    for (int64_t step = 0; step < Layout::kSteps; ++step) {
+      for (int64_t value = 0; value < Layout::kStepValues; value += 2) {
+        Expr pair =
+            b.join({tile.decode(step, value), tile.decode(step, value + 1)});
+        Expr row = b.at(first, firstRow + Layout::getRow(step, value),
+                        tiles * (Layout::kTileColumns * bytes));
+        b.store(pair.convert(spec.activation),
+                b.at(row, Layout::getColumn(step, value) * bytes));
+      }
+    }
+  });
+}
+
+/// Four threads take the places of the lanes that have the row, for one tile.
+/// Each decodes the lane's four rows and keeps one, since only constants can
+/// choose among registers.
+void generateRowsKernel(gpu::GPUModuleOp module, StringRef name,
+                        const KernelSpec &spec) {
+  DeviceBuilder b(module, name, /*numScalars=*/3, /*numBuffers=*/3);
+  Expr outputs = b.argument(0), columns = b.argument(1), tiles = b.argument(2);
+  Weight weight(b, spec.layout, b.argument(4), tiles);
+  Expr position = b.getBlock(Dimension::x), quarter = b.getThread() & 3;
+  Expr number = b.getBlock(Dimension::y) * kLookupTiles + (b.getThread() >> 2);
+  int64_t bytes = getBytes(spec.activation);
+
+  b.when(number < tiles, [&] {
+    Expr index =
+        b.load(b.at(b.argument(3), position, b.integer(8)), b.getI64Type())
+            .convert(b.getI32Type());
+    Expr row = b.select(index < 0, index + outputs, index)
+                   .max(b.integer(0))
+                   .min(outputs + -1);
+    Expr strip = row / Layout::kStripRows;
+    Expr lane = (row & (Layout::kStripRows - Layout::kLaneRows)) + quarter;
+    Tile tile(weight, weight.getTile(strip, number), lane,
+              Tile::loadRowPlanes(weight, strip, lane));
+    Expr to = b.at(b.argument(5), position, columns * bytes);
+    Expr firstColumn = number * Layout::kTileColumns + quarter * 2;
+
+    for (int64_t step = 0; step < Layout::kSteps; step += 2) {
+      for (int64_t value : {0, 1, 4, 5}) {
+        Expr chosen = tile.decode(step, value);
+        for (int64_t own = 1; own < Layout::kLaneRows; ++own)
+          chosen = b.select((row & 3) < own, chosen,
+                            tile.decode(step + own / 2, value + own % 2 * 2));
+        auto store = [&](Expr column, Expr factor) {
+          b.store((factor ? chosen * factor : chosen).convert(spec.activation),
+                  b.at(to, column * bytes));
+        };
+        weight.findSource(firstColumn + Layout::getColumn(step, value), columns,
+                          store, [] {});
+      }
+    }
+  });
+}
+
+} // namespace husk::cuda

@@ -1,0 +1,156 @@
+// What kernels for CUDA are written with: pointers, and the warp's
+// instructions. SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "DeviceBuilder.h"
+#include "husk/Dialect/Husk/IR/HuskOps.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+using namespace mlir;
+using namespace husk;
+
+static constexpr unsigned kGlobalSpace = 1, kSharedSpace = 3;
+static constexpr int64_t kCopyBytes = 16, kWarpSize = 32;
+
+DeviceBuilder::DeviceBuilder(gpu::GPUModuleOp module, StringRef name,
+                             unsigned numScalars, unsigned numBuffers)
+    : ExprBuilder(module.getLoc(), module.getBody(), module.getBody()->end()) {
+  SmallVector<Type> types(numScalars, getI32Type());
+  types.append(numBuffers, getType<LLVM::LLVMPointerType>(kGlobalSpace));
+  function = gpu::GPUFuncOp::create(*this, name, getFunctionType(types, {}));
+  function->setAttr(gpu::GPUDialect::getKernelFuncAttrName(), getUnitAttr());
+  function.setKnownBlockSize(ArrayRef<int32_t>{kThreads, 1, 1});
+  setInsertionPointToEnd(&function.front());
+  setInsertionPoint(gpu::ReturnOp::create(*this));
+}
+
+Expr DeviceBuilder::toInteger(Value index) {
+  return emit<arith::IndexCastUIOp>(getI32Type(), index);
+}
+
+Expr DeviceBuilder::getThread() {
+  return toInteger(gpu::ThreadIdOp::create(*this, gpu::Dimension::x));
+}
+
+Expr DeviceBuilder::getBlock(gpu::Dimension axis) {
+  return toInteger(gpu::BlockIdOp::create(*this, axis));
+}
+
+Expr DeviceBuilder::getNumBlocks(gpu::Dimension axis) {
+  return toInteger(gpu::GridDimOp::create(*this, axis));
+}
+
+Expr DeviceBuilder::allocateShared(int64_t bytes) {
+  // An array without a size is the one that the launch gives a size.
+  constexpr StringLiteral kName = "shared_memory";
+  constexpr int64_t kBankRowBytes = 128;
+  auto module = function->getParentOfType<gpu::GPUModuleOp>();
+  auto global = module.lookupSymbol<LLVM::GlobalOp>(kName);
+  if (!global) {
+    InsertionGuard guard(*this);
+    setInsertionPointToStart(module.getBody());
+    global =
+        LLVM::GlobalOp::create(*this, LLVM::LLVMArrayType::get(getI8Type(), 0),
+                               /*isConstant=*/false, LLVM::Linkage::External,
+                               kName, Attribute(), kBankRowBytes, kSharedSpace);
+  }
+  function->setAttr(kSharedBytesAttr, getI64IntegerAttr(bytes));
+  return wrap(LLVM::AddressOfOp::create(*this, global));
+}
+
+Expr DeviceBuilder::at(Expr pointer, Expr bytes) {
+  return emit<LLVM::GEPOp>(pointer.getType(), getI8Type(), Value(pointer),
+                           ValueRange{bytes});
+}
+
+Expr DeviceBuilder::at(Expr pointer, Expr count, Expr bytes) {
+  return at(pointer, count.convert(getI64Type()) * bytes.convert(getI64Type()));
+}
+
+Expr DeviceBuilder::load(Expr pointer, Type type) {
+  return wrap(LLVM::LoadOp::create(*this, type, pointer, getBytes(type)));
+}
+
+void DeviceBuilder::store(Expr value, Expr pointer) {
+  LLVM::StoreOp::create(*this, value, pointer, getBytes(value.getType()));
+}
+
+void DeviceBuilder::copyAsync(Expr to, Expr from, Expr isInside) {
+  Value size =
+      isInside ? select(isInside, integer(kCopyBytes), integer(0)) : Value();
+  NVVM::CpAsyncOp::create(*this, to, from, kCopyBytes,
+                          NVVM::LoadCacheModifierKind::CG, size);
+}
+
+void DeviceBuilder::commitCopies() {
+  NVVM::CpAsyncCommitGroupOp::create(*this);
+}
+
+void DeviceBuilder::waitForCopies(int64_t pending) {
+  NVVM::CpAsyncWaitGroupOp::create(*this, pending);
+}
+
+void DeviceBuilder::synchronize() { gpu::BarrierOp::create(*this); }
+
+/// The type in which NVVM gives four registers.
+static Type getFour(Type type) {
+  return LLVM::LLVMStructType::getLiteral(type.getContext(),
+                                          {type, type, type, type});
+}
+
+static Exprs takeFour(DeviceBuilder &b, Value four) {
+  return llvm::map_to_vector(llvm::seq<int64_t>(4), [&](int64_t position) {
+    return b.emit<LLVM::ExtractValueOp>(four, position);
+  });
+}
+
+Exprs DeviceBuilder::loadMatrices(Expr row) {
+  return takeFour(
+      *this, NVVM::LdMatrixOp::create(*this, getFour(getI32Type()), row,
+                                      /*num=*/4, NVVM::MMALayout::row,
+                                      getAttr<NVVM::LdStMatrixShapeAttr>(8, 8),
+                                      NVVM::LdStMatrixEltType::B16));
+}
+
+Exprs DeviceBuilder::multiplyMatrices(Type type, ArrayRef<Expr> a,
+                                      ArrayRef<Expr> b, ArrayRef<Expr> sums) {
+  // NVVM takes pairs of f16 as vectors, and pairs of bf16 as words.
+  auto toOperands = [&](ArrayRef<Expr> words) {
+    return llvm::map_to_vector(words, [&](Expr word) -> Value {
+      return type.isF16() ? toPair(word, type) : word;
+    });
+  };
+  NVVM::MMATypes kind =
+      type.isF16() ? NVVM::MMATypes::f16 : NVVM::MMATypes::bf16;
+  SmallVector<Value> left = toOperands(a), right = toOperands(b);
+  return takeFour(
+      *this, NVVM::MmaOp::create(
+                 *this, getFour(getF32Type()), left, right,
+                 llvm::to_vector_of<Value>(sums), ArrayRef<int64_t>{16, 8, 16},
+                 std::nullopt, std::nullopt, std::array{kind, kind},
+                 std::array{NVVM::MMALayout::row, NVVM::MMALayout::col}));
+}
+
+Expr DeviceBuilder::exchange(Expr value, int64_t distance) {
+  return wrap(gpu::ShuffleOp::create(*this, value, distance, kWarpSize,
+                                     gpu::ShuffleMode::XOR)
+                  .getShuffleResult());
+}
+
+Expr DeviceBuilder::maskInto(Expr word, uint32_t mask, Expr rest, bool flips) {
+  // NVVM has no op for this, and ptxas makes two instructions of an `and` and
+  // an `or` with constants. The last number is the truth table.
+  StringRef text = flips ? "lop3.b32 $0, $1, $2, $3, 0x6A;"
+                         : "lop3.b32 $0, $1, $2, $3, 0xEA;";
+  return wrap(LLVM::InlineAsmOp::create(
+                  *this, getI32Type(),
+                  ValueRange{word, integer(static_cast<int32_t>(mask)), rest},
+                  text, "=r,r,n,r", /*has_side_effects=*/false,
+                  /*is_align_stack=*/false, LLVM::TailCallKind::None,
+                  LLVM::AsmDialectAttr(), ArrayAttr())
+                  .getRes());
+}
+
+Expr DeviceBuilder::permute(Expr low, Expr high, Expr selector) {
+  return emit<NVVM::PermuteOp>(getI32Type(), low, high, selector,
+                               NVVM::PermuteMode::DEFAULT);
+}

@@ -1,0 +1,93 @@
+// What kernels for CUDA are written with: pointers, and the warp's
+// instructions. SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_LIB_CONVERSION_HUSKTOCUDA_DEVICEBUILDER_H
+#define HUSK_LIB_CONVERSION_HUSKTOCUDA_DEVICEBUILDER_H
+
+#include "Common/Expr.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+
+namespace husk {
+
+/// Builds the body of one kernel, in the form that `husk.gpu_launch` calls.
+/// Sizes and offsets are i32, which a GPU computes in one instruction.
+class DeviceBuilder : public ExprBuilder {
+public:
+  static constexpr int64_t kThreads = 128;
+
+  /// Adds to `module` a kernel of `numScalars` integers, and then `numBuffers`
+  /// pointers to global memory.
+  DeviceBuilder(mlir::gpu::GPUModuleOp module, llvm::StringRef name,
+                unsigned numScalars, unsigned numBuffers);
+
+  Expr argument(unsigned position) {
+    return wrap(function.getArgument(position));
+  }
+  Expr integer(int64_t value) {
+    return constant(getI32Type(), static_cast<double>(value));
+  }
+  Expr real(double value) { return constant(getF32Type(), value); }
+  Expr getThread();
+  Expr getBlock(mlir::gpu::Dimension axis);
+  Expr getNumBlocks(mlir::gpu::Dimension axis);
+  /// The start of the block's `bytes` of shared memory.
+  Expr allocateShared(int64_t bytes);
+
+  /// The pointer that is `bytes` further on.
+  Expr at(Expr pointer, Expr bytes);
+  Expr at(Expr pointer, int64_t bytes) { return at(pointer, integer(bytes)); }
+  /// The same for `count * bytes`, which may need 64 bits.
+  Expr at(Expr pointer, Expr count, Expr bytes);
+
+  /// Loads a scalar, or a vector, that is aligned to its size.
+  Expr load(Expr pointer, mlir::Type type);
+  Expr load(Expr pointer, mlir::Type element, int64_t lanes) {
+    return load(pointer, mlir::VectorType::get(lanes, element));
+  }
+  void store(Expr value, Expr pointer);
+
+  /// Starts to copy 16 bytes from global to shared memory. Where `isInside` is
+  /// given and false, it reads nothing and writes zeros.
+  void copyAsync(Expr to, Expr from, Expr isInside = {});
+  /// Closes the group of copies that the thread has started.
+  void commitCopies();
+  /// Waits until at most `pending` groups of the thread are in flight.
+  void waitForCopies(int64_t pending);
+  void synchronize();
+
+  /// Four 8 x 8 matrices of 16-bit elements. Each lane points to one row.
+  Exprs loadMatrices(Expr row);
+  /// `sums + a * b` for 16 x 16 by 16 x 8 elements of `type`, whose pairs are
+  /// i32. The sums are f32.
+  Exprs multiplyMatrices(mlir::Type type, llvm::ArrayRef<Expr> a,
+                         llvm::ArrayRef<Expr> b, llvm::ArrayRef<Expr> sums);
+  /// What the lane `own ^ distance` passes as `value`.
+  Expr exchange(Expr value, int64_t distance);
+
+  /// `(word & mask) | rest`, or with `flips` the exclusive or, in one
+  /// instruction.
+  Expr maskInto(Expr word, uint32_t mask, Expr rest, bool flips = false);
+  /// The bytes of `low` and `high` that the low nibbles of `selector` number.
+  Expr permute(Expr low, Expr high, Expr selector);
+
+  /// Between an i32, and the vector of two `type` in its halves.
+  Expr toPair(Expr word, mlir::Type type) {
+    return splat(word, 1).bitcast(type);
+  }
+  Expr toWord(Expr pair) { return pair.bitcast(getI32Type())[0]; }
+
+private:
+  Expr toInteger(mlir::Value index);
+
+  mlir::gpu::GPUFuncOp function;
+};
+
+inline int64_t getBytes(mlir::Type type) {
+  auto vector = llvm::dyn_cast<mlir::VectorType>(type);
+  return vector ? vector.getNumElements() * getBytes(vector.getElementType())
+                : type.getIntOrFloatBitWidth() / 8;
+}
+
+} // namespace husk
+
+#endif // HUSK_LIB_CONVERSION_HUSKTOCUDA_DEVICEBUILDER_H

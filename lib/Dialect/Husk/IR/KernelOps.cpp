@@ -1,0 +1,81 @@
+// Verifiers of the ops that run generated kernels.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "Verification.h"
+#include "mlir/Interfaces/FunctionInterfaces.h"
+
+using namespace mlir;
+using namespace husk;
+
+/// Checks that `reference` names a function of `count` arguments.
+static LogicalResult verifyCallee(Operation *op, SymbolTableCollection &symbols,
+                                  Attribute reference, size_t count,
+                                  StringRef what) {
+  auto callee = cast_if_present<FunctionOpInterface>(
+      lookupOrComplain<FunctionOpInterface>(op, symbols, reference,
+                                            "a function"));
+  if (!callee)
+    return failure();
+  if (callee.getNumArguments() != count)
+    return op->emitOpError("passes ")
+           << count << " arguments to a " << what << " that takes "
+           << callee.getNumArguments();
+  return success();
+}
+
+LogicalResult AllocOp::verify() {
+  size_t dynamic = llvm::count_if(getType().getShape(), ShapedType::isDynamic);
+  if (dynamic != getDynamicSizes().size())
+    return emitOpError("needs ")
+           << dynamic << " sizes, but has " << getDynamicSizes().size();
+  StringRef device = getType().getDevice();
+  if (!getType().isContiguous() || (device != "cpu" && !isGPU(device)))
+    return emitOpError("makes contiguous CPU or CUDA tensors, not ")
+           << getType();
+  return success();
+}
+
+LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  // The two ends of a piece take the place of `tasks` and `grain`.
+  return verifyCallee(*this, symbols, getKernel(), getNumOperands(), "kernel");
+}
+
+LogicalResult GPULaunchOp::verify() {
+  StringRef first;
+  for (Value operand : llvm::concat<Value>(getInputs(), getOutputs())) {
+    auto tensor = dyn_cast<husk::TensorType>(operand.getType());
+    StringRef device = tensor ? tensor.getDevice()
+                              : cast<PackedType>(operand.getType()).getDevice();
+    first = first.empty() ? device : first;
+    if (!isGPU(device) || device != first)
+      return emitOpError("needs all its tensors on one GPU, but has ")
+             << operand.getType();
+  }
+  return success();
+}
+
+LogicalResult GPULaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return verifyCallee(
+      *this, symbols, getKernel(),
+      getScalars().size() + getInputs().size() + getOutputs().size(), "kernel");
+}
+
+LogicalResult CheckedCallOp::verify() {
+  if (getLimits().size() + 1 != getCallees().size() ||
+      !llvm::is_sorted(getLimits()))
+    return emitOpError(
+        "needs ascending limits for all its callees but the last");
+  if (getInput().getType().getRank() == 0)
+    return emitOpError("needs an input that has a first size");
+  return success();
+}
+
+LogicalResult CheckedCallOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  for (Attribute callee : getCallees())
+    if (failed(verifyCallee(*this, symbols, callee,
+                            getNumOperands() - getSources().size(),
+                            "function")))
+      return failure();
+  return verifyCallee(*this, symbols, getUnfusedAttr(), getNumOperands() - 1,
+                      "function");
+}

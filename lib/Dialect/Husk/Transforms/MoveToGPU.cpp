@@ -1,0 +1,79 @@
+// Makes a program that was traced on the CPU compute on a GPU.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "husk/Dialect/Husk/Analysis/Entry.h"
+#include "husk/Dialect/Husk/IR/TorchBuilder.h"
+#include "husk/Dialect/Husk/Transforms/Passes.h"
+#include "mlir/IR/AttrTypeSubElements.h"
+
+namespace husk {
+#define GEN_PASS_DEF_MOVETOGPUPASS
+#include "husk/Dialect/Husk/Transforms/Passes.h.inc"
+} // namespace husk
+
+using namespace mlir;
+using namespace husk;
+
+/// The CPU's operator lays its result out like the query, and the views after
+/// it rely on that. The portable one promises no strides, so its result is
+/// copied.
+static LogicalResult restoreAttention(TorchOp op) {
+  enum : uint8_t { Query, Key, Value, Dropout, IsCausal, Mask, Scale };
+  if (op.getNumResults() != 2 || !op.getResult(1).use_empty() ||
+      !op.getTensor(Query) || !op.getTensor(Key))
+    return op.emitError("a GPU has no attention that gives the logarithms of "
+                        "its sums as the CPU's does");
+  TorchBuilder builder(op.getLoc(), op);
+  auto getOr = [&](unsigned position, Attribute absent) -> OpFoldResult {
+    return op.getArgument(position) ? op.getArgument(position) : absent;
+  };
+  auto getHeads = [&](unsigned position) {
+    return getShape(op.getTensor(position)).drop_front().take_front();
+  };
+  auto type = cast<husk::TensorType>(op.getResult(0).getType());
+  TensorValue attended = builder.call(
+      "aten::scaled_dot_product_attention",
+      {op.getArgument(Query), op.getArgument(Key), op.getArgument(Value),
+       op.getArgument(Mask), getOr(Dropout, builder.getF64FloatAttr(0)),
+       getOr(IsCausal, builder.getBoolAttr(false)), op.getArgument(Scale),
+       builder.getBoolAttr(getHeads(Query) != getHeads(Key))},
+      type.getView(type.getShape()));
+  TensorValue result =
+      builder.call("aten::empty_like", {op.getArgument(Query)}, type);
+  builder.write("aten::copy_", {result, attended});
+  op.getResult(0).replaceAllUsesWith(result);
+  op.erase();
+  return success();
+}
+
+namespace {
+struct MoveToGPUPass final : husk::impl::MoveToGPUPassBase<MoveToGPUPass> {
+  void runOnOperation() override {
+    func::FuncOp entry = getEntryFunction(getOperation());
+    if (!entry)
+      return signalPassFailure();
+
+    AttrTypeReplacer types, arguments;
+    types.addReplacement([](husk::TensorType type) {
+      return husk::TensorType::get(type.getContext(), type.getShape(),
+                                   type.getElementType(), type.getStrides(),
+                                   type.getDevice() == "cpu" ? "cuda"
+                                                             : type.getDevice(),
+                                   type.getConj(), type.getNeg());
+    });
+    types.recursivelyReplaceElementsIn(entry, /*replaceAttrs=*/true,
+                                       /*replaceLocs=*/false,
+                                       /*replaceTypes=*/true);
+    arguments.addReplacement([](StringAttr text) {
+      return text == "cpu" ? StringAttr::get(text.getContext(), "cuda") : text;
+    });
+    for (TorchOp op : llvm::make_early_inc_range(entry.getOps<TorchOp>())) {
+      op.setArgumentsAttr(
+          cast<ArrayAttr>(arguments.replace(op.getArguments())));
+      if (isOneOf(op, {"aten::_scaled_dot_product_flash_attention_for_cpu"}) &&
+          failed(restoreAttention(op)))
+        return signalPassFailure();
+    }
+  }
+};
+} // namespace

@@ -1,0 +1,68 @@
+// What the CPU and CUDA targets ask of LLVM.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "Common/Backend.h"
+#include "llvm/IR/LegacyPassManager.h"
+#include "llvm/IR/Module.h"
+#include "llvm/Passes/PassBuilder.h"
+#include "llvm/Target/TargetMachine.h"
+#include "llvm/Transforms/Utils/Cloning.h"
+
+using namespace llvm;
+using namespace husk;
+
+Error husk::optimize(Module &module, TargetMachine &machine) {
+  LoopAnalysisManager loops;
+  FunctionAnalysisManager functions;
+  CGSCCAnalysisManager components;
+  ModuleAnalysisManager modules;
+  PassBuilder builder(&machine);
+  builder.registerModuleAnalyses(modules);
+  builder.registerCGSCCAnalyses(components);
+  builder.registerFunctionAnalyses(functions);
+  builder.registerLoopAnalyses(loops);
+  builder.crossRegisterProxies(loops, functions, components, modules);
+
+  ModulePassManager passes;
+  if (Error error = builder.parsePassPipeline(
+          passes,
+          "always-inline,function(early-cse<memssa>,"
+          "instcombine<no-verify-fixpoint>,simplifycfg,"
+          "loop-mssa(loop-rotate,licm,indvars,loop-deletion),"
+          "simplifycfg,early-cse<memssa>,instcombine<no-verify-fixpoint>)"))
+    return error;
+  passes.run(module, modules);
+  return Error::success();
+}
+
+Expected<std::string> husk::emit(Module &module, TargetMachine &machine,
+                                 CodeGenFileType type) {
+  SmallString<0> text;
+  raw_svector_ostream stream(text);
+  legacy::PassManager passes;
+  if (machine.addPassesToEmitFile(passes, stream, nullptr, type))
+    return createStringError("LLVM cannot write code for this processor");
+  passes.run(module);
+  return text.str().str();
+}
+
+Expected<Listings> husk::emitListings(Module &module, TargetMachine &machine,
+                                      ArrayRef<std::string> names) {
+  Listings listings;
+  for (const std::string &name : names) {
+    ValueToValueMapTy mapping;
+    std::unique_ptr<Module> alone =
+        CloneModule(module, mapping, [&](const GlobalValue *value) {
+          return value->getName() == name;
+        });
+    for (const std::string &other : names)
+      if (other != name)
+        alone->getFunction(other)->eraseFromParent();
+    Expected<std::string> text =
+        emit(*alone, machine, CodeGenFileType::AssemblyFile);
+    if (!text)
+      return text.takeError();
+    listings[name] = std::move(*text);
+  }
+  return listings;
+}

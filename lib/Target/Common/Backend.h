@@ -1,0 +1,36 @@
+// What the CPU and CUDA targets ask of LLVM.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_LIB_TARGET_COMMON_BACKEND_H
+#define HUSK_LIB_TARGET_COMMON_BACKEND_H
+
+#include "llvm/ADT/ArrayRef.h"
+#include "llvm/Support/CodeGen.h"
+#include "llvm/Support/Error.h"
+
+#include <map>
+
+namespace llvm {
+class Module;
+class TargetMachine;
+} // namespace llvm
+
+namespace husk {
+
+/// The generators have already vectorized and unrolled, so only scalar clean-up
+/// is left. The full pipeline takes longer and gives the same inner loops.
+llvm::Error optimize(llvm::Module &module, llvm::TargetMachine &machine);
+
+llvm::Expected<std::string> emit(llvm::Module &module,
+                                 llvm::TargetMachine &machine,
+                                 llvm::CodeGenFileType type);
+
+/// For each of `names`, the assembly of that function alone.
+using Listings = std::map<std::string, std::string>;
+llvm::Expected<Listings> emitListings(llvm::Module &module,
+                                      llvm::TargetMachine &machine,
+                                      llvm::ArrayRef<std::string> names);
+
+} // namespace husk
+
+#endif // HUSK_LIB_TARGET_COMMON_BACKEND_H

@@ -1,0 +1,53 @@
+"""NVIDIA's assembler takes every kind of kernel, for every architecture, and spills nothing."""
+
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import husk
+from cuda_formats import LAYOUTS, Coded
+from support import ANY_ROWS
+
+PTXAS = Path(sys.executable).with_name("ptxas")
+ARCHITECTURES = ("sm_80", "sm_89", "sm_90", "sm_120")
+#: It takes a split of K, and an input that has to be prepared.
+SHAPE = 40, 1001
+
+
+def assemble(architecture, ptx):
+    assert re.search(rf"^\.target {architecture}$", ptx, re.MULTILINE)
+    command = [PTXAS, "--verbose", f"-arch={architecture}", "-o", "/dev/null", "-"]
+    return subprocess.run(command, input=ptx, capture_output=True, text=True, check=False)
+
+
+def assert_no_spills(model, args, kinds):
+    jobs = []
+    for architecture in ARCHITECTURES:
+        shapes = ANY_ROWS * len(args)
+        kernels = husk.export(model, args, None, shapes, f"cuda:{architecture}").assembly()
+        assert {re.match("[a-z]+", name)[0] for name in kernels} == kinds
+        jobs += [(architecture, ptx) for ptx in kernels.values()]
+    with ThreadPoolExecutor() as pool:
+        for done in pool.map(assemble, *zip(*jobs, strict=True)):
+            assert done.returncode == 0, done.stderr
+            assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in done.stderr
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts(name):
+    model = Coded(SHAPE, *LAYOUTS[name])
+    args = torch.zeros(2, SHAPE[1], dtype=model.dtype), torch.zeros(2, dtype=torch.int64)
+    kinds = {"prepare", "multiply", "reduce", "decode", "rows"}
+    assert_no_spills(lambda x, indices: (model(x), model(indices)), args, kinds)
+
+
+def test_integer_products():
+    codes = torch.randint(-128, 128, SHAPE, dtype=torch.int8)
+    args = (torch.zeros(2, SHAPE[1], dtype=torch.int8),)
+    kinds = {"prepare", "gather", "multiply", "reduce", "decode"}
+    assert_no_spills(lambda x: torch._int_mm(x, codes.T), args, kinds)
