@@ -16,7 +16,7 @@ def examples(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["usage", "simulator"])
+@pytest.mark.parametrize("page", ["usage", "cuda", "simulator"])
 def test_python_examples(page):
     exec("\n".join(examples(f"docs/{page}.md", "python")), {"__name__": page})
 
