@@ -3,10 +3,15 @@ include_directories(.)
 add_husk_library(HuskConversionCommon Common/Expr.cpp Common/Lowering.cpp LINK HuskAnalysis)
 
 add_husk_library(HuskToCPU
+  HuskToCPU/AttentionKernel.cpp
   HuskToCPU/BlockProduct.cpp
   HuskToCPU/Decoder.cpp
   HuskToCPU/HuskToCPU.cpp
   HuskToCPU/KernelBuilder.cpp
+  HuskToCPU/LowerAttention.cpp
+  HuskToCPU/LowerMaps.cpp
+  HuskToCPU/MapKernel.cpp
+  HuskToCPU/Math.cpp
   HuskToCPU/MultiplyKernel.cpp
   HuskToCPU/PrepareKernel.cpp
   HuskToCPU/RowsKernel.cpp

@@ -176,6 +176,11 @@ Executable::Executable(std::string_view program) {
 
 Executable::~Executable() = default;
 
+void Executable::checkProcessor() const {
+  if (!impl->library.obstacle.empty())
+    throw DeviceError(impl->library.obstacle);
+}
+
 /// The one GPU that all tensors among `arguments` must be on.
 static std::optional<c10::Device>
 findGPU(const std::vector<c10::IValue> &arguments) {
@@ -196,6 +201,7 @@ findGPU(const std::vector<c10::IValue> &arguments) {
 
 std::vector<c10::IValue> Executable::run(std::vector<c10::IValue> arguments,
                                          Driver *driver) const {
+  checkProcessor();
   Setting setting{driver, driver && driver->isSimulated()};
   c10::OptionalDeviceGuard onDevice;
   if (impl->followsArguments && !setting.isOnHost) {
@@ -206,14 +212,14 @@ std::vector<c10::IValue> Executable::run(std::vector<c10::IValue> arguments,
   return impl->main.finish(impl->prepare(std::move(arguments), setting));
 }
 
-std::vector<at::Tensor>
+std::map<int64_t, at::Tensor>
 Executable::prepare(std::vector<c10::IValue> arguments) const {
   Frame frame = impl->prepare(std::move(arguments), {});
-  std::vector<at::Tensor> packed;
+  std::map<int64_t, at::Tensor> packed;
   for (const PackSite &site : impl->sites)
     if (const at::Tensor &bytes = frame[site.result].toTensor();
         bytes.defined())
-      packed.push_back(bytes);
+      packed[site.index] = bytes;
   return packed;
 }
 

@@ -15,15 +15,16 @@ static Action decodeAction(const Encoded &encoded, Library &library) {
     return decodeOperatorCall(encoded);
   if (op == "husk.alloc")
     return decodeAlloc(encoded);
-  if (op == "husk.launch")
-    return decodeLaunch(encoded, library.code);
+  if (op == "husk.map_launch")
+    return decodeMapLaunch(encoded, library.code);
   if (op == "husk.gpu_launch")
     return decodeGPULaunch(encoded, library);
   if (op == "husk.checked_call")
     return decodeCheckedCall(encoded, library);
   // Its weight has no layout yet, so packing stops the run before it gets here.
-  if (op == "husk.dequant_matmul" || op == "husk.dequant_rows")
-    return [](Frame &) { TORCH_CHECK(false, "a product has no kernel"); };
+  if (op == "husk.dequant_matmul" || op == "husk.dequant_rows" ||
+      op == "husk.map")
+    return [](Frame &) { TORCH_CHECK(false, "a fused op has no kernel"); };
   return decodeScalarOp(encoded);
 }
 
@@ -44,11 +45,23 @@ Registers Function::decodeRegisters(const Json &list) const {
 std::vector<Function::Instruction> Function::decode(const Json &list,
                                                     Library &library) const {
   std::vector<Instruction> instructions;
+  std::vector<Encoded> launches;
+  Registers dying;
   for (const Json &fields : list) {
     Encoded encoded{fields, decodeRegisters(fields.at("in")),
                     decodeRegisters(fields.at("out"))};
-    instructions.push_back(
-        {decodeAction(encoded, library), decodeRegisters(fields.at("free"))});
+    std::ranges::copy(decodeRegisters(fields.at("free")),
+                      std::back_inserter(dying));
+    if (fields.at("op") != "husk.launch") {
+      instructions.push_back(
+          {decodeAction(encoded, library), std::exchange(dying, {})});
+      continue;
+    }
+    launches.push_back(encoded);
+    if (!fields.at("with_next").get<bool>())
+      instructions.push_back(
+          {decodeLaunches(std::exchange(launches, {}), library.code),
+           std::exchange(dying, {})});
   }
   return instructions;
 }
@@ -65,7 +78,7 @@ Frame Function::enter(std::vector<c10::IValue> arguments,
                       Setting setting) const {
   TORCH_CHECK(arguments.size() == numArguments, "the program takes ",
               numArguments, " arguments, but got ", arguments.size());
-  Frame frame{std::move(arguments), {}, {}, setting};
+  Frame frame{std::move(arguments), {}, {}, setting, {}};
   frame.registers.resize(numRegisters);
   run(prologue, frame);
   return frame;
@@ -79,6 +92,12 @@ c10::IValue Function::call(std::vector<c10::IValue> arguments,
 }
 
 std::vector<c10::IValue> Function::finish(Frame frame) const {
+  // A run that finds another thread using the buffers makes its own.
+  auto swapBuffers = [&] {
+    std::scoped_lock lock(mutex);
+    std::swap(frame.buffers, spareBuffers);
+  };
+  swapBuffers();
   try {
     run(body, frame);
   } catch (const NotApplicable &error) {
@@ -95,6 +114,7 @@ std::vector<c10::IValue> Function::finish(Frame frame) const {
     const auto *own = dynamic_cast<const c10::Error *>(&error);
     throw RolledBack(own ? own->what_without_backtrace() : error.what());
   }
+  swapBuffers();
   std::vector<c10::IValue> values;
   values.reserve(results.size());
   for (uint32_t index : results)

@@ -6,6 +6,8 @@
 
 #include "Instruction.h"
 
+#include <mutex>
+
 namespace husk::runtime {
 
 class Function {
@@ -34,6 +36,8 @@ private:
   size_t numRegisters, numArguments;
   std::vector<Instruction> prologue, body;
   Registers results;
+  mutable std::mutex mutex;
+  mutable std::vector<at::Tensor> spareBuffers;
 };
 
 } // namespace husk::runtime

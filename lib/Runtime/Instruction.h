@@ -45,6 +45,8 @@ struct Frame {
   std::vector<c10::IValue> stack;
   Journal journal;
   Setting setting;
+  /// For each `buffer` of a `husk.alloc`, its tensor once it has one.
+  std::vector<at::Tensor> buffers;
 };
 
 /// An instruction as it is read: its operands, its results and its own fields.
@@ -58,9 +60,11 @@ using Action = std::function<void(Frame &)>;
 
 /// `husk.op`.
 Action decodeOperatorCall(const Encoded &encoded);
-/// `husk.alloc` and `husk.launch`.
+/// `husk.alloc`, `husk.launch` and `husk.map_launch`.
 Action decodeAlloc(const Encoded &encoded);
-Action decodeLaunch(const Encoded &encoded, const CodeMapping &code);
+Action decodeLaunches(const std::vector<Encoded> &together,
+                      const CodeMapping &code);
+Action decodeMapLaunch(const Encoded &encoded, const CodeMapping &code);
 /// `husk.gpu_launch` and `husk.checked_call`.
 Action decodeGPULaunch(const Encoded &encoded, Library &library);
 Action decodeCheckedCall(const Encoded &encoded, Library &library);

@@ -9,6 +9,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/error.h>
 #include <nlohmann/json.hpp>
 
@@ -50,69 +51,170 @@ CodeMapping::Kernel CodeMapping::find(const std::string &name) const {
 }
 
 Action decodeAlloc(const Encoded &encoded) {
-  auto shape = encoded.fields.at("shape").get<std::vector<int64_t>>();
+  const Json &fields = encoded.fields;
+  auto shape = fields.at("shape").get<std::vector<int64_t>>();
   TORCH_CHECK(std::cmp_equal(std::ranges::count(shape, -1), encoded.in.size()),
               "an allocation lacks a size");
-  return [shape, dtype = decodeDtype(encoded.fields.at("dtype")),
-          device = c10::Device(encoded.fields.at("device").get<std::string>()),
-          in = encoded.in, out = encoded.out.at(0)](Frame &frame) {
+  auto allocate = [shape, dtype = decodeDtype(fields.at("dtype")),
+                   device = c10::Device(fields.at("device").get<std::string>()),
+                   in = encoded.in](Frame &frame) {
     c10::DimVector sizes(shape.begin(), shape.end());
     auto next = in.begin();
     for (int64_t &size : sizes)
       if (size < 0)
         size = frame[*next++].toInt();
     c10::Device actual = frame.setting.place(device);
-    frame[out] = actual.is_cpu()
-                     ? at::Tensor(at::detail::empty_cpu(sizes, dtype))
-                     : at::empty(sizes, at::dtype(dtype).device(actual));
+    return actual.is_cpu() ? at::Tensor(at::detail::empty_cpu(sizes, dtype))
+                           : at::empty(sizes, at::dtype(dtype).device(actual));
+  };
+  uint32_t out = encoded.out.at(0);
+  if (fields.at("buffer").is_null())
+    return [=](Frame &frame) { frame[out] = allocate(frame); };
+  return [=, number = fields["buffer"].get<uint16_t>()](Frame &frame) {
+    if (frame.buffers.size() <= number)
+      frame.buffers.resize(number + 1);
+    at::Tensor &buffer = frame.buffers[number];
+    if (!buffer.defined()) {
+      c10::InferenceMode normalTensors(false);
+      buffer = allocate(frame);
+    }
+    frame[out] = buffer;
   };
 }
 
-using Words = c10::SmallVector<int64_t, 32>;
+using Words = c10::SmallVector<int64_t, 96>;
 
-/// Threads take pieces that shrink towards the end, so one that runs slower or
-/// starts later holds the others up only briefly.
-static void launch(CodeMapping::Kernel kernel, const Words &words,
-                   int64_t tasks, int64_t grain) {
-  grain = std::max<int64_t>(grain, 1);
-  int64_t threads = std::min<int64_t>(at::get_num_threads(), tasks / grain);
+namespace {
+struct Job {
+  CodeMapping::Kernel kernel;
+  int64_t tasks, grain;
+  /// The first two are each thread's part of the range.
+  Words words = {0, 0};
+};
+} // namespace
+
+/// The tasks of all jobs form one range. Threads take pieces that shrink
+/// towards its end, so one that runs slower or starts later holds the others up
+/// only briefly.
+static void launch(std::span<const Job> jobs) {
+  int64_t total = 0, pieces = 0;
+  for (const Job &job : jobs) {
+    total += job.tasks;
+    pieces += job.tasks / std::max<int64_t>(job.grain, 1);
+  }
+  int64_t threads = std::min<int64_t>(at::get_num_threads(), pieces);
   std::atomic<int64_t> next = 0;
   auto work = [&](int64_t, int64_t) {
-    Words own = words;
-    for (int64_t begin = next; begin < tasks; begin = next) {
-      int64_t size = threads > 1 ? (tasks - begin) / (2 * threads) : tasks;
-      // Kernels take their tasks in pairs.
-      size = (std::max(size, grain) + 1) / 2 * 2;
-      if (!next.compare_exchange_weak(begin, begin + size))
-        continue;
-      own[0] = begin;
-      own[1] = std::min(begin + size, tasks);
-      kernel(own.data());
+    int64_t first = 0;
+    for (const Job &job : jobs) {
+      Words own = job.words;
+      int64_t end = first + job.tasks;
+      for (int64_t begin = next; begin < end; begin = next) {
+        int64_t size = threads > 1 ? (total - begin) / (2 * threads) : total;
+        // Kernels take their tasks in pairs.
+        size = (std::max({size, job.grain, int64_t(1)}) + 1) / 2 * 2;
+        size = std::min(size, end - begin);
+        if (!next.compare_exchange_weak(begin, begin + size))
+          continue;
+        own[0] = begin - first;
+        own[1] = own[0] + size;
+        job.kernel(own.data());
+      }
+      first = end;
     }
   };
   threads > 1 ? parallelFor(threads, /*grain=*/1, work) : work(0, 1);
 }
 
-Action decodeLaunch(const Encoded &encoded, const CodeMapping &code) {
-  TORCH_CHECK(encoded.in.size() >= 2, "a launch lacks its range");
-  return [kernel = code.find(encoded.fields.at("kernel")),
-          in = encoded.in](Frame &frame) {
-    // The first two words are each thread's part of the range.
-    Words words = {0, 0};
+/// The words for a memref of `tensor`, from its element number `offset` on.
+static void appendMemory(Words &words, const at::Tensor &tensor,
+                         int64_t offset) {
+  intptr_t address = reinterpret_cast<intptr_t>(tensor.const_data_ptr()) +
+                     offset * tensor.element_size();
+  words.append({address, address, 0, tensor.numel(), 1});
+}
+
+Action decodeLaunches(const std::vector<Encoded> &together,
+                      const CodeMapping &code) {
+  std::vector<std::pair<CodeMapping::Kernel, Registers>> launches;
+  for (const Encoded &encoded : together) {
+    TORCH_CHECK(encoded.in.size() >= 2, "a launch lacks its range");
+    launches.emplace_back(code.find(encoded.fields.at("kernel")), encoded.in);
+  }
+  return [launches](Frame &frame) {
+    c10::SmallVector<Job, 3> jobs;
     c10::SmallVector<at::Tensor, 2> copies;
-    for (uint32_t index : std::span(in).subspan(2)) {
-      if (frame[index].isInt()) {
-        words.push_back(frame[index].toInt());
-        continue;
+    for (const auto &[kernel, in] : launches) {
+      Words &words = jobs.emplace_back(Job{kernel, frame[in[0]].toInt(),
+                                           frame[in[1]].toInt()})
+                         .words;
+      for (uint32_t index : std::span(in).subspan(2)) {
+        if (frame[index].isInt()) {
+          words.push_back(frame[index].toInt());
+          continue;
+        }
+        const at::Tensor *tensor = &frame[index].toTensor();
+        if (!isPlainMemory(*tensor))
+          tensor =
+              &copies.emplace_back(tensor->clone(at::MemoryFormat::Contiguous));
+        appendMemory(words, *tensor, 0);
       }
-      const at::Tensor *tensor = &frame[index].toTensor();
-      if (!isPlainMemory(*tensor))
+    }
+    launch({jobs.data(), jobs.size()});
+  };
+}
+
+namespace {
+/// How a `husk.map_launch` looks at an operand.
+struct MapOperand {
+  uint32_t source;
+  /// If negative, it is used as it is.
+  int64_t offset;
+  std::vector<int64_t> shape, strides;
+};
+} // namespace
+
+Action decodeMapLaunch(const Encoded &encoded, const CodeMapping &code) {
+  // The elements that are worth waking another thread for.
+  constexpr int64_t kGrain = 8192;
+  std::vector<MapOperand> operands;
+  for (const Json &view : encoded.fields.at("views"))
+    operands.push_back({encoded.in.at(operands.size()),
+                        encoded.fields.at("offsets").at(operands.size()),
+                        view.at("shape"), view.at("strides")});
+  operands.push_back({encoded.in.at(operands.size()), -1, {}, {}});
+  return [kernel = code.find(encoded.fields.at("kernel")),
+          operands](Frame &frame) {
+    const at::Tensor &output = frame[operands.back().source].toTensor();
+    c10::IntArrayRef leading = output.sizes().slice(0, output.dim() - 1);
+    Job job{kernel, c10::multiply_integers(leading), kGrain / output.size(-1)};
+    Words &words = job.words, memories;
+    words.append(leading.begin(), leading.end());
+    c10::SmallVector<at::Tensor, 2> copies;
+    for (const MapOperand &operand : operands) {
+      const at::Tensor *tensor = &frame[operand.source].toTensor();
+      bool isView = operand.offset >= 0;
+      if (!isPlainMemory(*tensor) &&
+          (isView || tensor->is_neg() || tensor->_is_zerotensor() ||
+           (tensor->size(-1) > 1 && tensor->stride(-1) != 1)))
         tensor =
             &copies.emplace_back(tensor->clone(at::MemoryFormat::Contiguous));
-      auto address = reinterpret_cast<intptr_t>(tensor->const_data_ptr());
-      words.append({address, address, 0, tensor->numel(), 1});
+      c10::IntArrayRef sizes =
+          isView ? c10::IntArrayRef(operand.shape) : tensor->sizes();
+      c10::IntArrayRef strides =
+          isView ? c10::IntArrayRef(operand.strides) : tensor->strides();
+      int64_t dim = std::ssize(sizes) - output.dim();
+      for (int64_t size : leading) {
+        bool isBroadcast = dim < 0 || sizes[dim] == 1;
+        TORCH_CHECK(isBroadcast || sizes[dim] == size, "sizes ", sizes,
+                    " can't be broadcast to ", output.sizes());
+        words.push_back(isBroadcast ? 0 : strides[dim]);
+        ++dim;
+      }
+      appendMemory(memories, *tensor, isView ? operand.offset : 0);
     }
-    launch(kernel, words, frame[in[0]].toInt(), frame[in[1]].toInt());
+    words.append(memories.begin(), memories.end());
+    launch({&job, 1});
   };
 }
 

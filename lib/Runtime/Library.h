@@ -27,11 +27,13 @@ public:
   const GPUKernel &getGPUKernel(const std::string &name) const;
   /// `table` is "functions" or "recipes".
   const Function &getFunction(const char *table, const std::string &name);
-  Verdicts &getVerdicts(const Function &callee, const Function &unfused) {
-    return verdicts[{&callee, &unfused}];
+  Verdicts &getVerdicts(const Function &callee, const Function *unfused) {
+    return verdicts[{&callee, unfused}];
   }
 
   const CodeMapping code;
+  /// Why this processor can't run that code, if it can't.
+  std::string obstacle;
 
 private:
   const Json &program;

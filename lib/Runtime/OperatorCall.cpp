@@ -7,6 +7,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/CallOnce.h>
 #include <nlohmann/json.hpp>
 
 namespace husk::runtime {
@@ -112,6 +113,8 @@ private:
   c10::OperatorHandle handle;
   std::vector<Argument> arguments;
   Registers results;
+  /// That of the first result, where it may depend on PyTorch's default.
+  std::optional<c10::ScalarType> dtype;
   /// The returns of the schema that are not just a written argument.
   std::vector<size_t> newReturns;
   bool records;
@@ -153,10 +156,15 @@ OperatorCall::OperatorCall(const Encoded &encoded)
   const Json &given = encoded.fields.at("arguments");
   TORCH_CHECK(given.size() <= schema.arguments().size(),
               "too many arguments for ", schema);
+  if (encoded.fields.contains("dtype"))
+    dtype = decodeDtype(encoded.fields["dtype"]);
   size_t next = 0;
   for (const c10::Argument &parameter : schema.arguments()) {
     const std::optional<c10::IValue> &fallback = parameter.default_value();
-    if (arguments.size() < given.size()) {
+    if (dtype && parameter.name() == "dtype" &&
+        schema.name().starts_with("aten::")) {
+      arguments.emplace_back(c10::IValue(*dtype));
+    } else if (arguments.size() < given.size()) {
       arguments.emplace_back(given[arguments.size()], parameter.type(), encoded,
                              next);
     } else {
@@ -200,6 +208,9 @@ void OperatorCall::storeResults(Frame &frame) const {
   }
   TORCH_CHECK(count == results.size(), handle.operator_name(), " returned ",
               count, " tensors, but ", results.size(), " when it was traced");
+  TORCH_CHECK(!dtype || frame[results.at(0)].toTensor().scalar_type() == dtype,
+              handle.operator_name(), " was traced with the default dtype ",
+              *dtype, "; set that, or convert its integers to floats first");
 }
 
 void OperatorCall::operator()(Frame &frame) const {
@@ -216,7 +227,22 @@ void OperatorCall::operator()(Frame &frame) const {
 }
 
 Action decodeOperatorCall(const Encoded &encoded) {
-  return OperatorCall(encoded);
+  OperatorCall call(encoded);
+  if (!encoded.fields.value("constant", false))
+    return call;
+  struct Constant {
+    c10::once_flag isComputed;
+    c10::IValue value;
+  };
+  return [call, out = encoded.out.at(0),
+          constant = std::make_shared<Constant>()](Frame &frame) {
+    c10::call_once(constant->isComputed, [&] {
+      c10::InferenceMode normalTensors(false);
+      call(frame);
+      constant->value = frame[out];
+    });
+    frame[out] = constant->value;
+  };
 }
 
 } // namespace husk::runtime

@@ -1,10 +1,12 @@
-// The operators that recipes need and PyTorch lacks.
+// The operators that programs need and PyTorch lacks.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Operators.h"
 #include "Parallel.h"
 
+#include <ATen/Dispatch.h>
 #include <ATen/ops/_convert_weight_to_int4pack_for_cpu.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
@@ -61,6 +63,40 @@ static at::Tensor unpackInt4(const at::Tensor &source) {
   return codes;
 }
 
+/// The keys up to the last for which some row of `mask` is not minus infinity.
+template <typename Element>
+static int64_t countKeys(const at::Tensor &mask) {
+  int64_t width = mask.size(-1), count = 1;
+  at::Tensor dense = mask.contiguous();
+  const auto *first = dense.const_data_ptr<Element>();
+  for (const Element *row = first + dense.numel(); row != first;) {
+    row -= width;
+    int64_t end = width;
+    while (end > count &&
+           row[end - 1] == -std::numeric_limits<Element>::infinity())
+      --end;
+    count = end;
+  }
+  return count;
+}
+
+static at::Tensor attend(const at::Tensor &query, at::Tensor keys,
+                         at::Tensor values, std::optional<at::Tensor> mask,
+                         std::optional<double> scale) {
+  if (mask && mask->dim() > 0 && mask->size(-1) > 1) {
+    int64_t count = AT_DISPATCH_FLOATING_TYPES_AND2(
+        at::kHalf, at::kBFloat16, mask->scalar_type(), "attend",
+        [&] { return countKeys<scalar_t>(*mask); });
+    if (count < mask->size(-1)) {
+      keys = keys.narrow(-2, 0, count);
+      values = values.narrow(-2, 0, count);
+      mask = mask->narrow(-1, 0, count);
+    }
+  }
+  return std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(
+      query, keys, values, /*dropout_p=*/0, /*is_causal=*/false, mask, scale));
+}
+
 void registerOperators() {
   // Never destroyed: a program may run while the process exits.
   [[maybe_unused]] static const auto *library = [] {
@@ -68,6 +104,9 @@ void registerOperators() {
                                    std::nullopt, __FILE__, __LINE__);
     own->def("unpack_int4(Tensor packed) -> Tensor",
              torch::dispatch(c10::DispatchKey::CPU, unpackInt4));
+    own->def("attend(Tensor query, Tensor keys, Tensor values, Tensor? mask, "
+             "float? scale) -> Tensor",
+             torch::dispatch(c10::DispatchKey::CPU, attend));
     return own;
   }();
 }

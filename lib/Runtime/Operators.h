@@ -1,4 +1,4 @@
-// The operators that recipes need and PyTorch lacks.
+// The operators that programs need and PyTorch lacks.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #ifndef HUSK_LIB_RUNTIME_OPERATORS_H
@@ -10,7 +10,13 @@ namespace husk::runtime {
 ///
 ///     husk::unpack_int4(Tensor packed) -> Tensor
 ///
-/// the inverse of `aten::_convert_weight_to_int4pack_for_cpu`, giving bytes.
+/// the inverse of `aten::_convert_weight_to_int4pack_for_cpu`, giving bytes;
+/// and
+///
+///     husk::attend(Tensor query, Tensor keys, Tensor values, Tensor mask,
+///                  float? scale) -> Tensor
+///
+/// PyTorch's attention, over the keys up to the last that `mask` lets count.
 void registerOperators();
 
 } // namespace husk::runtime

@@ -59,7 +59,7 @@ class Graphs:
         return executable.run(inputs)
 
     def _replay(self, executable: native.Executable, inputs: list[Any]) -> list[Any] | None:
-        packed = executable.prepare(inputs)
+        packed = list(executable.prepare(inputs).values())
         sizes, addresses = native.locate(inputs)
         key = executable, sizes, *(addresses[position] for position in self._written)
         if not (graph := self._graphs.get(key)):

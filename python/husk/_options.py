@@ -18,6 +18,12 @@ class Options:
     gpu: str = ""
     #: Whether what is traced on the CPU is to compute on that GPU.
     moves_to_gpu: bool = False
+    #: Whether anything is done after desugaring.
+    fuses: bool = True
+    #: Whether the ops between the products may get kernels too, which fake tensors can't run.
+    optimizes: bool = True
+    #: Whether the program takes its packed weights, as a saved one does.
+    freezes: bool = False
     #: Whether calls are replayed as CUDA graphs.
     captures: bool = False
 
@@ -44,9 +50,9 @@ class Options:
     def flags(self) -> list[str]:
         """The same options as husk-compile takes them."""
         flags = [f"--precision={self.precision}", f"--cpu={self.cpu}"]
-        return (
-            flags + [f"--gpu={self.gpu}"] * bool(self.gpu) + ["--move-to-gpu"] * self.moves_to_gpu
-        )
+        flags += [f"--gpu={self.gpu}"] * bool(self.gpu) + ["--move-to-gpu"] * self.moves_to_gpu
+        flags += ["--fuse=false"] * (not self.fuses)
+        return flags + ["--optimize=false"] * (not self.optimizes) + ["--freeze"] * self.freezes
 
 
 def _join(names: list[str] | tuple[str, ...]) -> str:

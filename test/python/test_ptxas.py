@@ -1,5 +1,6 @@
 """NVIDIA's assembler takes every kind of kernel, for every architecture, and spills nothing."""
 
+import os
 import re
 import subprocess
 import sys
@@ -25,9 +26,9 @@ def assemble(architecture, ptx):
     return subprocess.run(command, input=ptx, capture_output=True, text=True, check=False)
 
 
-def assert_no_spills(model, args, kinds):
+def assert_no_spills(model, args, kinds, architectures=ARCHITECTURES):
     jobs = []
-    for architecture in ARCHITECTURES:
+    for architecture in architectures:
         shapes = ANY_ROWS * len(args)
         kernels = husk.export(model, args, None, shapes, f"cuda:{architecture}").assembly()
         assert {re.match("[a-z]+", name)[0] for name in kernels} == kinds
@@ -43,7 +44,11 @@ def test_layouts(name):
     model = Coded(SHAPE, *LAYOUTS[name])
     args = torch.zeros(2, SHAPE[1], dtype=model.dtype), torch.zeros(2, dtype=torch.int64)
     kinds = {"prepare", "multiply", "reduce", "decode", "rows"}
-    assert_no_spills(lambda x, indices: (model(x), model(indices)), args, kinds)
+    # ptxas is slow, so most layouts take turns with the architectures.
+    takes_all = "int4m8" in name or os.environ.get("HUSK_ALL_ARCHITECTURES")
+    turn = ARCHITECTURES[list(LAYOUTS).index(name) % len(ARCHITECTURES)]
+    chosen = ARCHITECTURES if takes_all else [turn]
+    assert_no_spills(lambda x, indices: (model(x), model(indices)), args, kinds, chosen)
 
 
 def test_integer_products():

@@ -52,6 +52,15 @@ struct Options {
   cl::opt<std::string> gpu{
       "gpu", cl::desc("The architecture of the GPU (default: sm_80)"),
       cl::init("sm_80"), cl::cat(category)};
+  cl::opt<bool> fuse{"fuse", cl::desc("Do more than desugar (default: on)"),
+                     cl::init(true), cl::cat(category)};
+  cl::opt<bool> optimize{
+      "optimize",
+      cl::desc("Speed up the ops between the products (default: on)"),
+      cl::init(true), cl::cat(category)};
+  cl::opt<bool> freeze{"freeze",
+                       cl::desc("Take packed weights, as a saved program does"),
+                       cl::cat(category)};
   cl::opt<bool> moveToGPU{
       "move-to-gpu", cl::desc("Compute on a GPU what was traced on the CPU"),
       cl::cat(category)};
@@ -67,12 +76,20 @@ static LogicalResult runPasses(ModuleOp module, const Options &options) {
   husk::buildDesugarPipeline(manager);
   if (options.moveToGPU)
     manager.addPass(husk::createMoveToGPUPass());
-  if (options.emit >= Stage::Fused)
-    husk::buildFusePipeline(manager);
+  if (options.emit < Stage::Fused || !options.fuse)
+    return manager.run(module);
+  husk::buildFusePipeline(manager);
+  if (options.optimize)
+    husk::buildOptimizePipeline(manager);
   if (options.emit >= Stage::Kernels) {
     manager.addPass(husk::createConvertHuskToCPUPass(
         {.cpu = options.cpu, .precision = options.precision}));
-    manager.addPass(husk::createConvertHuskToCUDAPass({.gpu = options.gpu}));
+    manager.addPass(husk::createConvertHuskToCUDAPass(
+        {.gpu = options.gpu, .frozen = options.freeze}));
+    manager.addPass(husk::createMergeLaunchesPass());
+    manager.addPass(husk::createPlanMemoryPass());
+    if (options.freeze)
+      manager.addPass(husk::createFreezeWeightsPass());
   }
   return manager.run(module);
 }

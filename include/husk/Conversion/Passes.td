@@ -8,7 +8,7 @@ def ConvertHuskToCPUPass : Pass<"husk-to-cpu", "::mlir::ModuleOp"> {
   let description = [{
     Each product on the CPU whose weight has a layout becomes two `husk.launch` ops: one
     prepares the activations, and one multiplies. A `husk.dequant_rows` becomes
-    one launch. The kernels go into the nested module `@kernels`, in the `vector`,
+    one launch, and so does a `husk.map`. The kernels go into the nested module `@kernels`, in the `vector`,
     `scf`, `arith` and `memref` dialects. Sizes are arguments, so all products of
     one layout and dtype share them.
 
@@ -39,7 +39,9 @@ def ConvertHuskToCUDAPass : Pass<"husk-to-cuda", "::mlir::ModuleOp"> {
   }];
   let options = [
     Option<"gpu", "gpu", "std::string", [{"sm_80"}],
-           "The architecture to generate code for: sm_80 or later">];
+           "The architecture to generate code for: sm_80 or later">,
+    Option<"frozen", "frozen", "bool", "false",
+           "Check fused kernels against the decoded weight, and use no sources">];
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::func::FuncDialect",
     "::mlir::gpu::GPUDialect", "::mlir::scf::SCFDialect",

@@ -14,7 +14,7 @@
 
 namespace husk::runtime {
 
-/// There is no GPU that can run the program, or a call to its driver has
+/// This machine can't run the program's kernels, or a call to the driver has
 /// failed.
 struct DeviceError : std::runtime_error {
   using std::runtime_error::runtime_error;

@@ -59,6 +59,9 @@ public:
   explicit Executable(std::string_view program);
   ~Executable();
 
+  /// Throws a `DeviceError` if this processor can't run the kernels.
+  void checkProcessor() const;
+
   /// Takes and returns what the desugared entry function does. The caller has
   /// checked the program's guards. CUDA kernels go to `driver`, or if that is
   /// null to NVIDIA's, which is loaded only for a program that has any.
@@ -66,9 +69,9 @@ public:
                                Driver *driver = nullptr) const;
 
   /// Does the part of `run` that has no effect: it checks the sizes and packs
-  /// the weights. It gives their packed copies, which a CUDA graph of `run`
-  /// needs to keep.
-  std::vector<at::Tensor> prepare(std::vector<c10::IValue> arguments) const;
+  /// the weights. It gives the packed copy for the index of each `husk.pack`.
+  std::map<int64_t, at::Tensor>
+  prepare(std::vector<c10::IValue> arguments) const;
 
   /// The memory that the packed copies of this program's weights take. Programs
   /// with the same weights share them.

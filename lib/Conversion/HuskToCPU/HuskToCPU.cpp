@@ -1,10 +1,11 @@
-// Lowers the ops on packed weights to launches of generated kernels.
+// Lowers the fused ops to launches of generated kernels.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Common/Lowering.h"
 #include "Scratch.h"
 #include "husk/Conversion/Passes.h"
 #include "husk/Dialect/Husk/Analysis/Aliasing.h"
+#include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -55,7 +56,7 @@ private:
                           const KernelSpec &spec);
   Value prepare(Value input, Value rows, PackOp pack, KernelSpec spec);
   LaunchOp multiply(DequantMatmulOp op, Value rows, Value result, PackOp pack,
-                    const KernelSpec &spec);
+                    KernelSpec spec);
   Value constant(int64_t value) {
     return arith::ConstantIntOp::create(b, value, 64);
   }
@@ -72,7 +73,8 @@ SymbolRefAttr Lowering::getKernel(StringRef prefix, Generator generate,
                                   const KernelSpec &spec) {
   StringAttr symbol =
       b.getStringAttr(prefix + getKernelName(spec.layout, spec.activation) +
-                      (spec.precision == Precision::Exact ? "_exact" : ""));
+                      (spec.precision == Precision::Exact ? "_exact" : "") +
+                      (spec.then ? "_" + stringifyEnum(*spec.then).str() : ""));
   if (!kernels.lookupSymbol(symbol))
     generate(kernels, symbol, spec);
   return SymbolRefAttr::get(kernels.getSymNameAttr(),
@@ -106,12 +108,23 @@ Value Lowering::prepare(Value input, Value rows, PackOp pack, KernelSpec spec) {
 }
 
 LaunchOp Lowering::multiply(DequantMatmulOp op, Value rows, Value result,
-                            PackOp pack, const KernelSpec &spec) {
+                            PackOp pack, KernelSpec spec) {
   int64_t outputs = pack.getType().getRows();
   int64_t columns = pack.getType().getColumns();
   Value scratch = prepare(op.getInput(), rows, pack, spec);
   // Without a bias, the scratch buffer takes its place and is not read.
   Value bias = op.getBias() ? op.getBias() : scratch;
+  int64_t epilogue = op.getBias() ? Epilogue::kBias : 0;
+  if (epilogue && getShape(bias).size() > 1) {
+    epilogue |= Epilogue::kResidual;
+    // Unknown sizes need not be equal: one may be 1, and broadcast.
+    if (!op.getType().hasStaticShape())
+      bias = TorchBuilder(b.getLoc(), op)
+                 .call("aten::expand_as", {bias, result},
+                       op.getType().getView(op.getType().getShape()),
+                       /*isView=*/true);
+  }
+  spec.then = op.getActivation();
   Value work = constant(kMultiplyGrain / (PackedLayout::kPanelRows * columns));
   Value grain = b.createOrFold<arith::FloorDivSIOp>(
       work, b.createOrFold<arith::MaxSIOp>(rows, constant(1)));
@@ -119,7 +132,7 @@ LaunchOp Lowering::multiply(DequantMatmulOp op, Value rows, Value result,
   return LaunchOp::create(
       b, getKernel("multiply_", generateMultiplyKernel, spec), panels, grain,
       ValueRange{rows, constant(outputs), constant(columns),
-                 constant(op.getBias() ? 1 : 0)},
+                 constant(epilogue)},
       ValueRange{scratch, pack, bias}, result);
 }
 
@@ -164,7 +177,25 @@ struct ConvertHuskToCPUPass final
     }
 
     SmallVector<WeightUse> uses = findWeightUses(module, /*isOnGPU=*/false);
-    if (uses.empty())
+    // A program with a weight that has not been measured never gets to these.
+    SmallVector<MapOp> maps;
+    SmallVector<TorchOp> attentions;
+    WalkResult walked = module.walk([&](Operation *op) {
+      if (auto map = dyn_cast<MapOp>(op))
+        maps.push_back(map);
+      if (auto call = dyn_cast<TorchOp>(op);
+          call && hasAttentionKernel(call, *unit))
+        attentions.push_back(call);
+      auto pack = dyn_cast<PackOp>(op);
+      return pack && !pack.getLayout() && !pack.getObstacle()
+                 ? WalkResult::interrupt()
+                 : WalkResult::advance();
+    });
+    if (walked.wasInterrupted()) {
+      maps.clear();
+      attentions.clear();
+    }
+    if (uses.empty() && maps.empty() && attentions.empty())
       return markAllAnalysesPreserved();
 
     auto kernels = module.lookupSymbol<ModuleOp>(kKernelModule);
@@ -179,6 +210,11 @@ struct ConvertHuskToCPUPass final
                            .activation = use.getActivation(),
                            .unit = *unit,
                            .precision = choosePrecision(use.op, precision)});
+
+    for (TorchOp attention : attentions)
+      lowerAttention(attention, kernels, *unit);
+    if (failed(lowerMaps(maps, kernels, *unit)))
+      return signalPassFailure();
 
     // The generators leave it to CSE to share loads and constants.
     OpPassManager cleanup(ModuleOp::getOperationName());

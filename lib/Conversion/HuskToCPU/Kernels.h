@@ -1,4 +1,4 @@
-// The kernels that read a packed weight, and what they are specialized on.
+// The kernels for the CPU, and what they are specialized on.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #ifndef HUSK_LIB_CONVERSION_HUSKTOCPU_KERNELS_H
@@ -6,7 +6,7 @@
 
 #include "KernelBuilder.h"
 #include "husk/Conversion/Precision.h"
-#include "husk/Support/PackedLayout.h"
+#include "husk/Dialect/Husk/IR/HuskOps.h"
 
 namespace husk {
 
@@ -25,6 +25,8 @@ struct KernelSpec {
   mlir::Type activation;
   VectorUnit unit;
   Precision precision = Precision::Default;
+  /// The function that is applied to the product.
+  std::optional<Activation> then = std::nullopt;
 
   bool isIntegerProduct() const { return activation.isInteger(); }
 
@@ -76,8 +78,13 @@ struct KernelSpec {
 void generatePrepareKernel(mlir::ModuleOp module, llvm::StringRef name,
                            const KernelSpec &spec);
 
+/// The bits that say what a product adds: a bias, and whether that has rows.
+struct Epilogue {
+  static constexpr int64_t kBias = 1, kResidual = 2;
+};
+
 /// Adds the kernel
-/// `(first panel, end panel, M, N, K, has bias, scratch, weight, bias,
+/// `(first panel, end panel, M, N, K, epilogue, scratch, weight, bias,
 /// output)`.
 void generateMultiplyKernel(mlir::ModuleOp module, llvm::StringRef name,
                             const KernelSpec &spec);
@@ -86,6 +93,33 @@ void generateMultiplyKernel(mlir::ModuleOp module, llvm::StringRef name,
 /// which writes rows of the weight as `spec.activation`.
 void generateRowsKernel(mlir::ModuleOp module, llvm::StringRef name,
                         const KernelSpec &spec);
+
+/// Adds the kernel that `husk.map_launch` calls, for the `body` of a
+/// `husk.map`. Fails if that has an op that no kernel can compute.
+mlir::LogicalResult generateMapKernel(mlir::ModuleOp module,
+                                      llvm::StringRef name,
+                                      mlir::func::FuncOp body,
+                                      const VectorUnit &unit);
+
+/// Adds the kernel `(first task, end task, heads of keys, heads in a group,
+/// queries, keys, width of the mask, its three strides in rows, bits of the
+/// factor, query, keys, values, mask, output)`. A task is one head of keys with
+/// its group of queries. A width of 0 means that there is no mask.
+void generateAttentionKernel(mlir::ModuleOp module, llvm::StringRef name,
+                             mlir::Type element, int64_t width,
+                             const VectorUnit &unit);
+/// The most queries that share a head of keys in that kernel.
+inline constexpr int64_t kMaxAttentionRows = 16;
+
+/// Whether `op` is attention with so few queries that a kernel is faster than
+/// PyTorch's matrix products.
+bool hasAttentionKernel(TorchOp op, const VectorUnit &unit);
+/// Replaces such an op by a launch, and adds its kernel to `kernels`.
+void lowerAttention(TorchOp op, mlir::ModuleOp kernels, const VectorUnit &unit);
+
+/// Replaces each of `maps` by a launch, and adds their kernels to `kernels`.
+mlir::LogicalResult lowerMaps(llvm::ArrayRef<MapOp> maps,
+                              mlir::ModuleOp kernels, const VectorUnit &unit);
 
 } // namespace husk
 

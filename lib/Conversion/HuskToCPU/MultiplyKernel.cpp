@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "BlockProduct.h"
+#include "Math.h"
 
 using namespace mlir;
 using namespace husk;
@@ -24,7 +25,7 @@ public:
   MultiplyKernel(KernelBuilder &b, const KernelSpec &spec)
       : b(b), spec(spec), begin(b.argument(0)), end(b.argument(1)),
         numRows(b.argument(2)), numOutputs(b.argument(3)),
-        hasBias(b.argument(5)), bias(b.argument(8)), output(b.argument(9)),
+        epilogue(b.argument(5)), bias(b.argument(8)), output(b.argument(9)),
         blocks(b, spec.layout, b.argument(4)),
         scratch(b, spec, blocks, b.argument(6), numRows),
         decoder(b, spec, blocks, b.argument(7)),
@@ -47,6 +48,7 @@ private:
                  function_ref<TileBlock(Expr block)> locate);
   void clear(Expr runs);
   void finish(Expr panel, Expr firstRow, Expr rows, Expr firstRun);
+  Expr applyEpilogue(Expr sum, Expr rowStart, Expr firstOutput, Expr valid);
 
   int64_t getPieceBlocks(Operand operand) const {
     return kStageWords / product.getStagedWords(operand);
@@ -54,7 +56,7 @@ private:
 
   KernelBuilder &b;
   const KernelSpec &spec;
-  Expr begin, end, numRows, numOutputs, hasBias, bias, output;
+  Expr begin, end, numRows, numOutputs, epilogue, bias, output;
   Blocks blocks;
   Scratch scratch;
   Decoder decoder;
@@ -72,29 +74,39 @@ void MultiplyKernel::clear(Expr runs) {
   });
 }
 
-/// Adds the bias to `rows` runs of the sums, and stores them as outputs of
-/// `panel`.
+/// Applies the epilogue to `rows` runs of the sums, and stores them as outputs
+/// of `panel`.
 void MultiplyKernel::finish(Expr panel, Expr firstRow, Expr rows,
                             Expr firstRun) {
-  Type f32 = b.getF32Type();
   Expr firstOutput = panel * kPanelRows, valid = numOutputs - firstOutput;
-  Expr addend;
-  if (!spec.isIntegerProduct())
-    addend = b.branch(
-        b.index(0) < hasBias,
-        [&] {
-          return Exprs{b.widen(b.load(bias, firstOutput, kPanelRows, valid),
-                               spec.activation)};
-        },
-        [&] {
-          return Exprs{b.constant(VectorType::get(kPanelRows, f32), 0)};
-        })[0];
   b.loop(b.index(0), rows, 1, [&](Expr row) {
     Expr sum = b.load(sums, (firstRun + row) * kPanelRows, kPanelRows);
-    if (addend)
-      sum = b.narrow(sum.bitcast(f32) + addend, spec.activation);
-    b.store(sum, output, (firstRow + row) * numOutputs + firstOutput, valid);
+    Expr start = (firstRow + row) * numOutputs;
+    if (!spec.isIntegerProduct())
+      sum =
+          applyEpilogue(sum.bitcast(b.getF32Type()), start, firstOutput, valid);
+    b.store(sum, output, start + firstOutput, valid);
   });
+}
+
+Expr MultiplyKernel::applyEpilogue(Expr sum, Expr rowStart, Expr firstOutput,
+                                   Expr valid) {
+  Expr zero = b.index(0);
+  Expr start =
+      b.select(zero < (epilogue & Epilogue::kResidual), rowStart, zero);
+  sum = b.branch(
+      zero < (epilogue & Epilogue::kBias),
+      [&] {
+        return Exprs{
+            sum + b.widen(b.load(bias, start + firstOutput, kPanelRows, valid),
+                          spec.activation)};
+      },
+      [&] { return Exprs{sum}; })[0];
+  if (spec.then)
+    sum = computeActivation(
+        b, *spec.then,
+        b.widen(b.narrow(sum, spec.activation), spec.activation));
+  return b.narrow(sum, spec.activation);
 }
 
 /// Multiplies the blocks from `first` to `last`. Integers go through each pass

@@ -19,6 +19,9 @@ DeviceBuilder::DeviceBuilder(gpu::GPUModuleOp module, StringRef name,
   function = gpu::GPUFuncOp::create(*this, name, getFunctionType(types, {}));
   function->setAttr(gpu::GPUDialect::getKernelFuncAttrName(), getUnitAttr());
   function.setKnownBlockSize(ArrayRef<int32_t>{kThreads, 1, 1});
+  // Otherwise ptxas may spill a register or two to fit one more block.
+  function->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
+                    getI32IntegerAttr(1));
   setInsertionPointToEnd(&function.front());
   setInsertionPoint(gpu::ReturnOp::create(*this));
 }

@@ -25,9 +25,10 @@ namespace {
 
 class Lowering {
 public:
-  Lowering(ModuleOp module, gpu::GPUModuleOp kernels, int capability)
-      : module(module), kernels(kernels), capability(capability), book(module) {
-  }
+  Lowering(ModuleOp module, gpu::GPUModuleOp kernels, int capability,
+           bool isFrozen)
+      : module(module), kernels(kernels), capability(capability),
+        isFrozen(isFrozen), book(module) {}
 
   void lower(WeightUse use);
 
@@ -37,6 +38,7 @@ private:
   ModuleOp module;
   gpu::GPUModuleOp kernels;
   int capability;
+  bool isFrozen;
   FunctionBook book;
   SymbolTableCollection symbols;
 };
@@ -116,6 +118,22 @@ void Lowering::lower(WeightUse use) {
   }
   limits.pop_back();
 
+  // Without the sources, the nearest to an unfused product is another kernel's.
+  FlatSymbolRefAttr unfused;
+  SmallVector<Value> sources;
+  if (!isFrozen) {
+    unfused = getUnfused(pack, bias ? bias.getType() : Type());
+    sources = pack.getSources();
+  } else if (product &&
+             !planTiers(use.getActivation(), pack.getType().getRows())
+                  .back()
+                  .tileRows) {
+    HostFunction host(kernels, use, types);
+    host.decodeAndMultiply();
+    unfused = book.add(std::move(host.function));
+    sources = {pack};
+  }
+
   husk::TensorType type = use.getType();
   int64_t width = type.getShape().back();
   TensorValue result = CheckedCallOp::create(
@@ -123,9 +141,8 @@ void Lowering::lower(WeightUse use) {
       sizes.size() == 1
           ? type
           : type.getDense({ShapedType::kDynamic, width}, type.getElementType()),
-      b.getArrayAttr(callees), b.getDenseI64ArrayAttr(limits),
-      getUnfused(pack, bias ? bias.getType() : Type()), input, pack, bias,
-      pack.getSources());
+      b.getArrayAttr(callees), b.getDenseI64ArrayAttr(limits), unfused, input,
+      pack, bias, sources);
   if (sizes.size() != 1) {
     sizes.push_back(constant(width));
     result = b.callWithSizes("aten::_unsafe_view", result, sizes, type);
@@ -164,7 +181,7 @@ struct ConvertHuskToCUDAPass final
       kernels = gpu::GPUModuleOp::create(builder, builder.getUnknownLoc(),
                                          kGPUKernelModule, ArrayRef(target));
     }
-    Lowering lowering(module, kernels, *capability);
+    Lowering lowering(module, kernels, *capability, frozen);
     for (WeightUse use : uses)
       lowering.lower(use);
 

@@ -15,6 +15,7 @@ add_husk_library(HuskAnalysis
   Analysis/Aliasing.cpp
   Analysis/Entry.cpp
   Analysis/Provenance.cpp
+  Analysis/RowOps.cpp
   LINK HuskDialect)
 
 add_subdirectory(Transforms)

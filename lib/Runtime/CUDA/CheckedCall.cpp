@@ -40,7 +40,8 @@ private:
   /// The operands of a callee, and of `unfused`. Both begin with the input.
   Registers fusedIn, unfusedIn;
   uint32_t out;
-  const Function &unfused;
+  /// Null if there is nothing to compare with.
+  const Function *unfused = nullptr;
   std::vector<Callee> callees;
   std::vector<int64_t> limits;
   int64_t weightRows;
@@ -51,10 +52,11 @@ private:
 
 CheckedCall::CheckedCall(const Encoded &encoded, Library &library)
     : fusedIn(encoded.in), out(encoded.out.at(0)),
-      unfused(library.getFunction("functions", encoded.fields.at("unfused"))),
       limits(encoded.fields.at("limits")),
       weightRows(encoded.fields.at("weight_rows")),
       description(encoded.fields.at("description")) {
+  if (std::string name = encoded.fields.at("unfused"); !name.empty())
+    unfused = &library.getFunction("functions", name);
   for (const Json &name : encoded.fields.at("callees")) {
     const Function &function = library.getFunction("functions", name);
     callees.push_back({&function, &library.getVerdicts(function, unfused)});
@@ -119,7 +121,7 @@ bool CheckedCall::check(const Function &callee, Frame &frame) const {
 
   at::Tensor expected;
   try {
-    expected = unfused.call(std::move(original), setting).toTensor();
+    expected = unfused->call(std::move(original), setting).toTensor();
   } catch (const std::exception &error) {
     // An operator that exists for one kind of device alone, in a program that
     // was traced on the other, leaves nothing to compare with.
@@ -159,9 +161,9 @@ void CheckedCall::operator()(Frame &frame) const {
   Callee callee =
       callees[std::ranges::lower_bound(limits, rows) - limits.begin()];
   frame[out] =
-      isTrusted(callee, frame)
+      !unfused || isTrusted(callee, frame)
           ? callee.function->call(gather(frame, fusedIn), frame.setting)
-          : unfused.call(gather(frame, unfusedIn), frame.setting);
+          : unfused->call(gather(frame, unfusedIn), frame.setting);
 }
 
 Action decodeCheckedCall(const Encoded &encoded, Library &library) {

@@ -81,7 +81,12 @@ mlir::FailureOr<CodeImage> husk::compileToImage(mlir::ModuleOp kernels,
             emit(module, machine, CodeGenFileType::ObjectFile);
         if (!object)
           return object.takeError();
-        return linkImage(*object, names);
+        Expected<CodeImage> image = linkImage(*object, names);
+        if (image) {
+          image->architecture = machine.getTargetTriple().getArchName();
+          image->features = listFeatures(machine);
+        }
+        return image;
       });
 }
 

@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "husk/Target/CPU/Processor.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
 #include "llvm/MC/MCSubtargetInfo.h"
 #include "llvm/MC/TargetRegistry.h"
@@ -43,6 +44,30 @@ husk::createTargetMachine(StringRef cpu) {
   return std::unique_ptr<TargetMachine>(target->createTargetMachine(
       triple, cpu, features.getString(), TargetOptions(), Reloc::PIC_,
       CodeModel::Small));
+}
+
+std::vector<std::string> husk::listFeatures(const TargetMachine &machine) {
+  // LLVM's name, and after a colon Linux's if that is another.
+  StringRef known =
+      machine.getTargetTriple().isX86()
+          ? "sse3:pni ssse3 sse4.1:sse4_1 sse4.2:sse4_2 sse4a popcnt lzcnt:abm "
+            "movbe bmi:bmi1 bmi2 avx avx2 fma f16c gfni avxvnni:avx_vnni "
+            "avx512f avx512bw avx512dq avx512vl avx512cd avx512vbmi "
+            "avx512vbmi2:avx512_vbmi2 avx512vnni:avx512_vnni "
+            "avx512bf16:avx512_bf16 avx512fp16:avx512_fp16 avx512ifma "
+            "avx512bitalg:avx512_bitalg avx512vpopcntdq:avx512_vpopcntdq fma4 "
+            "xop tbm"
+      : machine.getTargetTriple().isAArch64()
+          ? "dotprod:asimddp fullfp16:asimdhp bf16 i8mm sve sve2"
+          : "";
+  std::vector<std::string> features;
+  for (StringRef names : split(known, ' ')) {
+    auto [own, other] = names.split(':');
+    if (!own.empty() &&
+        machine.getMCSubtargetInfo()->checkFeatures("+" + own.str()))
+      features.emplace_back(other.empty() ? own : other);
+  }
+  return features;
 }
 
 /// Each generation adds to the one before.

@@ -38,6 +38,27 @@ static json::Array serializeAll(ArrayAttr attributes) {
   return json::Array(llvm::map_range(attributes, serialize));
 }
 
+/// Null for a number. A tensor has the arguments that it may be a view of.
+static json::Array serializeResultTypes(func::FuncOp entry) {
+  Aliasing aliasing(entry.front());
+  json::Array types;
+  for (Value result : entry.front().getTerminator()->getOperands()) {
+    auto tensor = dyn_cast<husk::TensorType>(result.getType());
+    if (!tensor) {
+      types.push_back(nullptr);
+      continue;
+    }
+    json::Array viewed;
+    for (Value alias : aliasing.getAliases(result))
+      if (auto argument = dyn_cast<BlockArgument>(alias))
+        viewed.push_back(argument.getArgNumber());
+    json::Object fields = serializeType(tensor);
+    fields["views"] = std::move(viewed);
+    types.push_back(std::move(fields));
+  }
+  return types;
+}
+
 static json::Array serializeProducts(func::FuncOp entry) {
   DenseMap<uint64_t, PackOp> packs;
   for (PackOp pack : entry.getOps<PackOp>())
@@ -56,9 +77,15 @@ static json::Array serializeProducts(func::FuncOp entry) {
         if (auto text = report.getAs<StringAttr>(name))
           product[name] = serializeText(text);
     }
-    if (PackOp pack = packs.lookup(products.size()))
+    if (PackOp pack = packs.lookup(products.size())) {
       if (auto kernel = pack->getAttrOfType<StringAttr>(kKernelAttr))
         product["kernel"] = serializeText(kernel);
+      json::Array arguments;
+      for (Value source : pack.getOperands())
+        if (auto argument = dyn_cast<BlockArgument>(source))
+          arguments.push_back(argument.getArgNumber());
+      product["arguments"] = std::move(arguments);
+    }
     products.push_back(std::move(product));
   }
   return products;
@@ -80,7 +107,7 @@ static StringRef findCaptureObstacle(func::FuncOp entry,
       return "it resizes a tensor";
     if (call && call.getGrad())
       return "it records gradients";
-    if (call && call.getOrdered() && !call.getSchema().starts_with("aten::"))
+    if (call && call.getOrdered() && !call.isKnown())
       return "it calls an operator whose effects are unknown";
   }
   for (Value result : entry.front().getTerminator()->getOperands())
@@ -112,9 +139,15 @@ FailureOr<json::Object> husk::serializeBoundary(func::FuncOp entry) {
   if (!returns)
     return entry.emitOpError("has not been desugared");
 
-  json::Array sources, guards, rebuilds, writebacks;
-  for (unsigned position = 0; position < entry.getNumArguments(); ++position)
-    sources.push_back(serialize(entry.getArgAttr(position, kSourceAttr)));
+  json::Array sources, valueGuards, guards, rebuilds, writebacks;
+  for (AssumeValueOp guard : entry.getOps<AssumeValueOp>())
+    valueGuards.push_back(serializeText(guard.getMessage()));
+  for (unsigned position : llvm::seq(entry.getNumArguments())) {
+    if (auto pack = entry.getArgAttrOfType<IntegerAttr>(position, kPackAttr))
+      sources.push_back(json::Array{"packed", pack.getInt()});
+    else
+      sources.push_back(serialize(entry.getArgAttr(position, kSourceAttr)));
+  }
   for (Operation &op : entry->getParentOfType<ModuleOp>()) {
     if (auto guard = dyn_cast<GuardOp>(op)) {
       guards.push_back(serializeText(guard.getSymName()));
@@ -134,6 +167,8 @@ FailureOr<json::Object> husk::serializeBoundary(func::FuncOp entry) {
     }
   }
   return json::Object{{"sources", std::move(sources)},
+                      {"value_guards", std::move(valueGuards)},
+                      {"result_types", serializeResultTypes(entry)},
                       {"guards", std::move(guards)},
                       {"rebuilds", std::move(rebuilds)},
                       {"writebacks", std::move(writebacks)},

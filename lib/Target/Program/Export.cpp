@@ -48,7 +48,8 @@ LogicalResult husk::exportProgram(ModuleOp module, const CodeImage &image,
   for (CheckedCallOp call : entry.getOps<CheckedCallOp>()) {
     SmallVector<StringRef> names(
         call.getCallees().getAsValueRange<FlatSymbolRefAttr>());
-    names.push_back(call.getUnfused());
+    if (std::optional<StringRef> unfused = call.getUnfused())
+      names.push_back(*unfused);
     for (StringRef name : names) {
       if (functions.get(name))
         continue;
@@ -83,6 +84,8 @@ LogicalResult husk::exportProgram(ModuleOp module, const CodeImage &image,
                                      {"follows_arguments", followsArguments},
                                      {"functions", std::move(functions)},
                                      {"kernels", std::move(kernels)},
+                                     {"architecture", image.architecture},
+                                     {"features", json::Array(image.features)},
                                      {"gpu_kernels", std::move(gpuKernels)}})
          << '\n'
          << image.bytes;

@@ -45,6 +45,13 @@ static std::string print(auto printable) {
   return text;
 }
 
+/// Sizes or strides, with -1 for an unknown one.
+static json::Array serializeExtents(ArrayRef<int64_t> extents) {
+  return json::Array(llvm::map_range(extents, [](int64_t extent) {
+    return ShapedType::isDynamic(extent) ? -1 : extent;
+  }));
+}
+
 /// A double by its bits, since JSON has no infinity or NaN.
 static int64_t getBits(double value) { return llvm::bit_cast<int64_t>(value); }
 
@@ -94,7 +101,10 @@ FunctionWriter::FunctionWriter(func::FuncOp function)
       lastUsers[value] = &op;
     }
     auto call = dyn_cast<TorchOp>(op);
-    if (call ? call.checksValues() : isa<AssumeOp, AssumeValueOp>(op))
+    // A frozen program has no eager run to fall back on. It fails as eager
+    // does.
+    if (call ? call.checksValues() && !function->hasAttr(kFrozenAttr)
+             : isa<AssumeOp, AssumeValueOp>(op))
       lastCheck = &op;
   }
   for (Value result : body.getTerminator()->getOperands())
@@ -123,7 +133,7 @@ void FunctionWriter::writeEffects(TorchOp op, json::Object &fields) {
       }));
   if (external.empty() && !op.getOrdered())
     return;
-  bool isUnknown = op.getOrdered() && !op.getSchema().starts_with("aten::");
+  bool isUnknown = op.getOrdered() && !op.isKnown();
   if (isUnknown || !lastCheck || lastCheck->isBeforeInBlock(op)) {
     fields["commits"] = true;
     return;
@@ -156,6 +166,17 @@ json::Object FunctionWriter::writeCall(TorchOp op) {
                                                 : "skip"}};
   if (op.getRaw())
     fields["raw"] = true;
+  if (op.getConstant())
+    fields["constant"] = true;
+  auto isInexact = [](Type type) {
+    auto tensor = dyn_cast<husk::TensorType>(type);
+    return tensor && !tensor.getElementType().isInteger();
+  };
+  // Such a result may have PyTorch's default dtype, which can change.
+  if (op.getNumResults() && isInexact(op.getResult(0).getType()) &&
+      llvm::none_of(op.getOperandTypes(), isInexact))
+    fields["dtype"] = print(
+        cast<husk::TensorType>(op.getResult(0).getType()).getElementType());
   writeEffects(op, fields);
   return fields;
 }
@@ -192,17 +213,29 @@ FailureOr<json::Object> FunctionWriter::writeInstruction(Operation *op) {
                                 {"message", serializeText(op.getMessage())}};
           })
           .Case([](AllocOp op) {
-            json::Array shape;
-            for (int64_t size : op.getType().getShape())
-              shape.push_back(ShapedType::isDynamic(size) ? -1 : size);
             return json::Object{
-                {"shape", std::move(shape)},
+                {"shape", serializeExtents(op.getType().getShape())},
+                {"buffer", op.getBuffer()},
                 {"device", serializeText(op.getType().getDevice())},
                 {"dtype", print(op.getType().getElementType())}};
           })
-          .Case<LaunchOp, GPULaunchOp>([](auto op) {
+          .Case([](LaunchOp op) {
+            return json::Object{
+                {"kernel", serializeText(op.getKernel().getLeafReference())},
+                {"with_next", op.getWithNext()}};
+          })
+          .Case([](GPULaunchOp op) {
             return json::Object{
                 {"kernel", serializeText(op.getKernel().getLeafReference())}};
+          })
+          .Case([](MapLaunchOp op) {
+            json::Array views;
+            for (Type view : op.getViews().getAsValueRange<TypeAttr>())
+              views.push_back(serializeType(cast<husk::TensorType>(view)));
+            return json::Object{
+                {"kernel", serializeText(op.getKernel().getLeafReference())},
+                {"offsets", json::Array(op.getOffsets())},
+                {"views", std::move(views)}};
           })
           .Case([](CheckedCallOp op) {
             return json::Object{
@@ -211,7 +244,7 @@ FailureOr<json::Object> FunctionWriter::writeInstruction(Operation *op) {
                      op.getCallees().getAsValueRange<FlatSymbolRefAttr>(),
                      serializeText))},
                 {"limits", json::Array(op.getLimits())},
-                {"unfused", serializeText(op.getUnfused())},
+                {"unfused", serializeText(op.getUnfused().value_or(""))},
                 {"sources", op.getSources().size()},
                 {"weight_rows", op.getWeight().getType().getRows()},
                 {"description", describe(op)}};
@@ -224,11 +257,11 @@ FailureOr<json::Object> FunctionWriter::writeInstruction(Operation *op) {
                 {"predicate", stringifyEnum(op.getPredicate())}};
           })
           // A product without a kernel stays, so that its weight is measured.
-          .Case<DequantMatmulOp, DequantRowsOp, arith::AddIOp, arith::SubIOp,
-                arith::MulIOp, arith::FloorDivSIOp, arith::MinSIOp,
-                arith::MaxSIOp, arith::AndIOp, arith::OrIOp, arith::XOrIOp,
-                arith::SIToFPOp, arith::AddFOp, arith::MulFOp, arith::DivFOp>(
-              [](auto) { return json::Object(); })
+          .Case<DequantMatmulOp, DequantRowsOp, MapOp, arith::AddIOp,
+                arith::SubIOp, arith::MulIOp, arith::FloorDivSIOp,
+                arith::MinSIOp, arith::MaxSIOp, arith::AndIOp, arith::OrIOp,
+                arith::XOrIOp, arith::SIToFPOp, arith::AddFOp, arith::MulFOp,
+                arith::DivFOp>([](auto) { return json::Object(); })
           .Default([](Operation *op) -> Fields {
             return op->emitOpError("is not an op that the runtime executes");
           });
@@ -274,6 +307,13 @@ FailureOr<json::Object> FunctionWriter::write() {
       {"packs", std::move(packs)},
       {"body", std::move(instructions)},
       {"results", getRegisters(body.getTerminator()->getOperands())}};
+}
+
+json::Object husk::serializeType(husk::TensorType type) {
+  return json::Object{{"dtype", print(type.getElementType())},
+                      {"shape", serializeExtents(type.getShape())},
+                      {"strides", serializeExtents(type.computeStrides())},
+                      {"device", serializeText(type.getDevice())}};
 }
 
 FailureOr<json::Object> husk::serializeFunction(func::FuncOp function) {

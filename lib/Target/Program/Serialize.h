@@ -18,6 +18,8 @@ serializeFunction(mlir::func::FuncOp function);
 /// results, and what became of its quantized products.
 mlir::FailureOr<llvm::json::Object> serializeBoundary(mlir::func::FuncOp entry);
 
+llvm::json::Object serializeType(TensorType type);
+
 /// `text` as JSON, with any bytes that are not UTF-8 replaced.
 inline llvm::json::Value serializeText(llvm::StringRef text) {
   return llvm::json::isUTF8(text) ? text.str() : llvm::json::fixUTF8(text);

@@ -21,6 +21,9 @@ struct CodeImage {
   std::string bytes;
   /// Where in `bytes` each kernel starts.
   std::map<std::string, uint64_t> entries;
+  /// What runs it, in the words of `uname -m` and of /proc/cpuinfo.
+  std::string architecture;
+  std::vector<std::string> features;
 };
 
 /// Compiles the functions of `kernels`, a module of the "kernels" stage.

@@ -8,6 +8,7 @@
 #include "llvm/Support/Error.h"
 
 #include <memory>
+#include <vector>
 
 namespace llvm {
 class TargetMachine;
@@ -47,6 +48,9 @@ struct VectorUnit {
 /// processor of another architecture is named as in "aarch64:neoverse-n1".
 llvm::Expected<std::unique_ptr<llvm::TargetMachine>>
 createTargetMachine(llvm::StringRef cpu);
+
+/// The extensions that code for `machine` may use, as /proc/cpuinfo calls them.
+std::vector<std::string> listFeatures(const llvm::TargetMachine &machine);
 
 llvm::Expected<VectorUnit> getVectorUnit(llvm::StringRef cpu);
 

@@ -38,8 +38,23 @@ SmallVector<Value> Aliasing::getAliases(Value value) const {
 bool Aliasing::isExternal(Value value) const {
   return llvm::any_of(getAliases(value), [](Value alias) {
     return !isa_and_present<TorchOp, DequantMatmulOp, DequantRowsOp, AllocOp,
-                            CheckedCallOp>(alias.getDefiningOp());
+                            CheckedCallOp, MapOp>(alias.getDefiningOp());
   });
+}
+
+bool Aliasing::isPrivate(Value value) const {
+  auto mayKeep = [](Operation *user) {
+    auto call = dyn_cast<TorchOp>(user);
+    if (!call)
+      return user->hasTrait<OpTrait::IsTerminator>();
+    return call.getGrad() || !call.isKnown() ||
+           llvm::is_contained<StringRef>({"aten::set_data", "aten::set_"},
+                                         call.getOperatorName());
+  };
+  return !isExternal(value) && getWriters(value).empty() &&
+         llvm::none_of(getAliases(value), [&](Value alias) {
+           return llvm::any_of(alias.getUsers(), mayKeep);
+         });
 }
 
 ArrayRef<TorchOp> Aliasing::getWriters(Value value) const {

@@ -108,6 +108,18 @@ int64_t husk::TensorType::getNumElements() const {
   return ShapedType::getNumElements(getShape());
 }
 
+SmallVector<int64_t> husk::TensorType::computeStrides() const {
+  if (!isContiguous())
+    return llvm::to_vector(getStrides());
+  SmallVector<int64_t> strides(getRank(), 1);
+  for (int64_t dim = getRank() - 1; dim > 0; --dim)
+    strides[dim - 1] =
+        ShapedType::isStaticShape({strides[dim], getShape()[dim]})
+            ? strides[dim] * getShape()[dim]
+            : ShapedType::kDynamic;
+  return strides;
+}
+
 husk::TensorType husk::TensorType::getView(ArrayRef<int64_t> shape) const {
   SmallVector<int64_t> strides(shape.size(), ShapedType::kDynamic);
   return get(getContext(), shape, getElementType(), strides, getDevice(),

@@ -36,9 +36,9 @@ TensorValue TorchOp::getTensor(unsigned position) {
 bool TorchOp::checksValues() {
   StringRef name = getOperatorName();
   // Random ops check their parameters, and assertions return nothing.
-  if (!name.consume_front("aten::") || getOrdered())
+  if (!isKnown() || getOrdered())
     return true;
-  name = name.trim('_');
+  name = name.split("::").second.trim('_');
   if (llvm::is_contained<StringRef>(
           {"div", "floor_divide", "remainder", "fmod"}, name)) {
     TensorValue divisor = getTensor(1);
@@ -200,7 +200,11 @@ LogicalResult DequantMatmulOp::verify() {
   shape.back() = weight.getRows();
   if (failed(verifyResult(*this, shape, element)))
     return failure();
-  if (TensorValue bias = getBias())
+  bool hasEpilogue = input.getDevice() == "cpu" && !element.isInteger();
+  if (getActivation() && !hasEpilogue)
+    return emitOpError("takes an activation only for floats on the CPU");
+  if (TensorValue bias = getBias();
+      bias && !(hasEpilogue && bias.getType() == getType()))
     if (bias.getType().getElementType() != element ||
         bias.getType().getShape() != ArrayRef(weight.getRows()))
       return emitOpError("needs a bias of ")

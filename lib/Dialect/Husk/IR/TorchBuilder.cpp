@@ -176,6 +176,13 @@ bool husk::isTranspose(TorchOp op) {
   return op.getSchema() == "aten::t";
 }
 
+bool husk::isPlainAttention(TorchOp op) {
+  using namespace attention;
+  return op.getSchema() == kSchema && op.getNumResults() == 2 &&
+         op.getResult(1).use_empty() && !op.getGrad() && op.getTensor(Query) &&
+         op.getTensor(Keys) && op.getTensor(Values);
+}
+
 std::optional<double> husk::getNumber(TorchOp op, unsigned position,
                                       std::optional<double> absent) {
   OpFoldResult argument = op.getArgument(position);

@@ -18,9 +18,8 @@ using namespace husk;
 /// it rely on that. The portable one promises no strides, so its result is
 /// copied.
 static LogicalResult restoreAttention(TorchOp op) {
-  enum : uint8_t { Query, Key, Value, Dropout, IsCausal, Mask, Scale };
-  if (op.getNumResults() != 2 || !op.getResult(1).use_empty() ||
-      !op.getTensor(Query) || !op.getTensor(Key))
+  using namespace attention;
+  if (!isPlainAttention(op))
     return op.emitError("a GPU has no attention that gives the logarithms of "
                         "its sums as the CPU's does");
   TorchBuilder builder(op.getLoc(), op);
@@ -33,10 +32,10 @@ static LogicalResult restoreAttention(TorchOp op) {
   auto type = cast<husk::TensorType>(op.getResult(0).getType());
   TensorValue attended = builder.call(
       "aten::scaled_dot_product_attention",
-      {op.getArgument(Query), op.getArgument(Key), op.getArgument(Value),
+      {op.getArgument(Query), op.getArgument(Keys), op.getArgument(Values),
        op.getArgument(Mask), getOr(Dropout, builder.getF64FloatAttr(0)),
-       getOr(IsCausal, builder.getBoolAttr(false)), op.getArgument(Scale),
-       builder.getBoolAttr(getHeads(Query) != getHeads(Key))},
+       getOr(IsCausal, builder.getBoolAttr(false)), op.getArgument(Factor),
+       builder.getBoolAttr(getHeads(Query) != getHeads(Keys))},
       type.getView(type.getShape()));
   TensorValue result =
       builder.call("aten::empty_like", {op.getArgument(Query)}, type);
@@ -70,8 +69,7 @@ struct MoveToGPUPass final : husk::impl::MoveToGPUPassBase<MoveToGPUPass> {
     for (TorchOp op : llvm::make_early_inc_range(entry.getOps<TorchOp>())) {
       op.setArgumentsAttr(
           cast<ArrayAttr>(arguments.replace(op.getArguments())));
-      if (isOneOf(op, {"aten::_scaled_dot_product_flash_attention_for_cpu"}) &&
-          failed(restoreAttention(op)))
+      if (op.getSchema() == attention::kSchema && failed(restoreAttention(op)))
         return signalPassFailure();
     }
   }

@@ -29,7 +29,21 @@ void husk::buildFusePipeline(OpPassManager &manager) {
   manager.addPass(createCSEPass());
 }
 
+void husk::buildOptimizePipeline(OpPassManager &manager) {
+  manager.addPass(createBoundAttentionPass());
+  manager.addPass(createCollapseViewsPass());
+  // A view that is dead must not count as a use that ends a chain.
+  manager.addNestedPass<func::FuncOp>(createDropDeadOpsPass());
+  manager.addPass(createShareValuesPass());
+  manager.addPass(createFuseEpiloguesPass());
+  manager.addPass(createFuseElementwisePass());
+  manager.addNestedPass<func::FuncOp>(createDropDeadOpsPass());
+}
+
 void husk::registerHuskPipelines() {
+  PassPipelineRegistration<>(
+      "husk-optimize", "Speed up what lies between the products of fused IR",
+      buildOptimizePipeline);
   PassPipelineRegistration<>(
       "husk-desugar",
       "Remove classes, objects and handlers, and leave ops on plain tensors",

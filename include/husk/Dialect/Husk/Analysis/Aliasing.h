@@ -22,6 +22,9 @@ public:
   llvm::SmallVector<mlir::Value> getAliases(mlir::Value value) const;
   /// Whether the storage of `value` comes from outside the block.
   bool isExternal(mlir::Value value) const;
+  /// Whether no op writes to the storage of `value`, and nothing can see it
+  /// before or after the block.
+  bool isPrivate(mlir::Value value) const;
   /// The ops that write to the storage of `value`, in order.
   llvm::ArrayRef<TorchOp> getWriters(mlir::Value value) const;
 

@@ -46,6 +46,11 @@ inline constexpr llvm::StringLiteral kLayoutsAttr = "husk.layouts";
 inline constexpr llvm::StringLiteral kProductsAttr = "husk.products";
 /// On a `husk.pack`: the name of the kernel that reads it.
 inline constexpr llvm::StringLiteral kKernelAttr = "husk.kernel";
+/// On an argument of a frozen entry function: the `husk.pack` that it replaces.
+inline constexpr llvm::StringLiteral kPackAttr = "husk.pack";
+/// On an entry function that is to run without the model that it was traced
+/// from.
+inline constexpr llvm::StringLiteral kFrozenAttr = "husk.frozen";
 /// The nested module that holds the generated kernels.
 inline constexpr llvm::StringLiteral kKernelModule = "kernels";
 /// The `gpu.module` that holds those for CUDA.

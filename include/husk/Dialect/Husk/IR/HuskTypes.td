@@ -42,6 +42,8 @@ def Husk_TensorType : Husk_Type<"Tensor", "tensor"> {
     bool hasStaticShape() const;
     /// The shape must be static.
     int64_t getNumElements() const;
+    /// The strides, also of a contiguous tensor. Some may be dynamic.
+    ::llvm::SmallVector<int64_t> computeStrides() const;
     /// The type of a contiguous tensor on the same device.
     TensorType getDense(::llvm::ArrayRef<int64_t> shape,
                         ::mlir::Type elementType) const {

@@ -8,10 +8,15 @@ include "husk/Dialect/Husk/IR/TensorOps.td"
 
 def Husk_AllocOp : Husk_Op<"alloc"> {
   let summary = "An uninitialized contiguous tensor";
-  let arguments = (ins Variadic<I64>:$dynamicSizes);
+  let description = [{
+    Allocations with the same `buffer` have the same type and sizes, and are never
+    in use at once. They get one tensor, which is kept from call to call.
+  }];
+  let arguments = (ins Variadic<I64>:$dynamicSizes,
+                       OptionalAttr<I64Attr>:$buffer);
   let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
   let assemblyFormat = [{
-    `(` $dynamicSizes `)` attr-dict `:` qualified(type($result))
+    `(` $dynamicSizes `)` (`in` $buffer^)? attr-dict `:` qualified(type($result))
   }];
   let hasVerifier = 1;
 }
@@ -24,16 +29,40 @@ def Husk_LaunchOp : Husk_Op<"launch", [
     `grain`. The kernel takes the two ends of its piece and `scalars` as `index`
     values, and then `inputs` and `outputs` as one-dimensional memrefs. Inputs
     are made contiguous first; outputs must be.
+
+    With `with_next`, it runs together with the launch right after it, which must
+    not depend on it.
   }];
   let arguments = (ins
     SymbolRefAttr:$kernel, I64:$tasks, I64:$grain, Variadic<I64>:$scalars,
     Arg<Variadic<AnyTypeOf<[Husk_TensorType, Husk_PackedType]>>, "",
         [MemRead]>:$inputs,
-    Arg<Variadic<Husk_TensorType>, "", [MemWrite]>:$outputs);
+    Arg<Variadic<Husk_TensorType>, "", [MemWrite]>:$outputs,
+    UnitAttr:$withNext);
   let assemblyFormat = [{
     $kernel `(` $scalars `)` `tasks` $tasks `grain` $grain
     `ins` `(` $inputs `:` type($inputs) `)`
-    `outs` `(` $outputs `:` qualified(type($outputs)) `)` attr-dict
+    `outs` `(` $outputs `:` qualified(type($outputs)) `)`
+    (`with_next` $withNext^)? attr-dict
+  }];
+  let hasVerifier = 1;
+}
+
+def Husk_MapLaunchOp : Husk_Op<"map_launch", [Husk_ChecksSymbols]> {
+  let summary = "Runs the kernel of a `husk.map` on PyTorch's thread pool";
+  let description = [{
+    The rows of `output` are split among the threads. The kernel takes the two
+    ends of its piece, the leading sizes of `output`, the strides along those of
+    each view and of `output`, and then all of them as memrefs. `offsets` and
+    `views` say how each input is viewed, as for `husk.map`.
+  }];
+  let arguments = (ins
+    SymbolRefAttr:$kernel, Arg<Variadic<Husk_TensorType>, "", [MemRead]>:$inputs,
+    DenseI64ArrayAttr:$offsets, TypeArrayAttr:$views,
+    Arg<Husk_TensorType, "", [MemWrite]>:$output);
+  let assemblyFormat = [{
+    $kernel `ins` `(` $inputs `:` qualified(type($inputs)) `)` `offsets` $offsets
+    `views` $views `outs` `(` $output `:` qualified(type($output)) `)` attr-dict
   }];
 }
 
@@ -71,6 +100,7 @@ def Husk_CheckedCallOp : Husk_Op<"checked_call", [
     Before a callee first runs on a device, the runtime compares it on a random
     input with `unfused`, which takes `input`, `sources` and any `bias`. If the
     two differ, it warns, and calls `unfused` in that callee's place from then on.
+    Without `unfused` there is no check.
 
     ```mlir
     %y = husk.checked_call [@few, @many] up to [8] (%x, %w) else @unfused(%q, %s)
@@ -79,13 +109,14 @@ def Husk_CheckedCallOp : Husk_Op<"checked_call", [
   }];
   let arguments = (ins
     FlatSymbolRefArrayAttr:$callees, DenseI64ArrayAttr:$limits,
-    FlatSymbolRefAttr:$unfused, Arg<Husk_TensorType, "", [MemRead]>:$input,
+    OptionalAttr<FlatSymbolRefAttr>:$unfused, Arg<Husk_TensorType, "", [MemRead]>:$input,
     Husk_PackedType:$weight, Arg<Optional<Husk_TensorType>, "", [MemRead]>:$bias,
-    Arg<Variadic<Husk_TensorType>, "", [MemRead]>:$sources);
+    Arg<Variadic<AnyTypeOf<[Husk_TensorType, Husk_PackedType]>>, "",
+        [MemRead]>:$sources);
   let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
   let assemblyFormat = [{
     $callees `up` `to` $limits ` ` `(` $input `,` $weight (`bias` $bias^)? `)`
-    `else` $unfused `(` $sources `)` attr-dict
+    (`else` $unfused^ `(` $sources `)`)? attr-dict
     `:` functional-type(operands, results)
   }];
   let hasVerifier = 1;

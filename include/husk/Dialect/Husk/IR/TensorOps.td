@@ -23,6 +23,7 @@ def Husk_TorchOp : Husk_Op<"op", [
     An `ordered` op has some other effect, such as drawing random numbers.
     Autograd records an op that is marked `grad`. A `raw` op runs as inside a
     `__torch_dispatch__`, where PyTorch does not resolve conj and neg bits.
+    A `constant` op runs once, and its result serves all later calls.
 
     ```mlir
     %row = husk.op "aten::slice.Tensor"(%x, 0, none, %n) aliases [0]
@@ -35,12 +36,12 @@ def Husk_TorchOp : Husk_Op<"op", [
     Variadic<AnyTypeOf<[Husk_TensorType, Husk_Number]>>:$inputs,
     DefaultValuedAttr<DenseI64ArrayAttr, "{}">:$aliases,
     DefaultValuedAttr<DenseI64ArrayAttr, "{}">:$writes,
-    UnitAttr:$ordered, UnitAttr:$grad, UnitAttr:$raw);
+    UnitAttr:$ordered, UnitAttr:$grad, UnitAttr:$raw, UnitAttr:$constant);
   let results = (outs Variadic<Husk_TensorType>:$results);
   let assemblyFormat = [{
     $schema `` custom<Arguments>($arguments, $inputs)
     oilist(`aliases` $aliases | `writes` $writes | `ordered` $ordered
-           | `grad` $grad | `raw` $raw)
+           | `grad` $grad | `raw` $raw | `constant` $constant)
     attr-dict `:` functional-type($inputs, $results)
   }];
   let hasVerifier = 1;
@@ -50,6 +51,11 @@ def Husk_TorchOp : Husk_Op<"op", [
     /// The operand or constant at `position` in the schema. It is null if the
     /// argument is `none` or left out.
     ::mlir::OpFoldResult getArgument(unsigned position);
+    /// Whether it is PyTorch's or the runtime's own, and so has no effect that its
+    /// annotations leave out.
+    bool isKnown() {
+      return getSchema().starts_with("aten::") || getSchema().starts_with("husk::");
+    }
     /// Whether some values of its operands make it raise, as an index does that
     /// is out of range.
     bool checksValues();
@@ -133,6 +139,12 @@ def Husk_PackOp : Husk_Op<"pack", [
   let hasVerifier = 1;
 }
 
+def Husk_Activation : I32EnumAttr<"Activation", "an activation function", [
+    I32EnumAttrCase<"Relu", 1, "relu">, I32EnumAttrCase<"Silu", 2, "silu">,
+    I32EnumAttrCase<"Gelu", 3, "gelu">, I32EnumAttrCase<"GeluTanh", 4, "gelu_tanh">]> {
+  let cppNamespace = "::husk";
+}
+
 def Husk_DequantMatmulOp : Husk_Op<"dequant_matmul"> {
   let summary = "`linear(input, weight, bias)` with a packed weight";
   let description = [{
@@ -140,15 +152,19 @@ def Husk_DequantMatmulOp : Husk_Op<"dequant_matmul"> {
     one element type: `f32`, `bf16` or `f16`. Sums are in `f32`. The result is
     contiguous.
 
-    An input of `i8` gives the exact product in `i32`. Then there is no bias, and
-    the weight has no planes.
+    On the CPU, `bias` may also have the type of the result, as a residual does,
+    and `activation` is applied last.
+
+    An input of `i8` gives the exact product in `i32`. Then there is no bias or
+    activation, and the weight has no planes.
   }];
   let arguments = (ins Arg<Husk_TensorType, "", [MemRead]>:$input,
                        Husk_PackedType:$weight,
-                       Arg<Optional<Husk_TensorType>, "", [MemRead]>:$bias);
+                       Arg<Optional<Husk_TensorType>, "", [MemRead]>:$bias,
+                       OptionalAttr<Husk_Activation>:$activation);
   let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
   let assemblyFormat = [{
-    $input `,` $weight (`bias` $bias^)? attr-dict
+    $input `,` $weight (`bias` $bias^)? (`then` $activation^)? attr-dict
     `:` functional-type(operands, results)
   }];
   let hasVerifier = 1;
@@ -168,6 +184,30 @@ def Husk_DequantRowsOp : Husk_Op<"dequant_rows"> {
     $indices `,` $weight attr-dict `:` functional-type(operands, results)
   }];
   let hasVerifier = 1;
+}
+
+def Husk_MapOp : Husk_Op<"map", [Husk_ChecksSymbols]> {
+  let summary = "A chain of element-wise ops that runs as one kernel";
+  let description = [{
+    The result is that of `body`, a function of `husk.op`s that work within a row:
+    arithmetic with broadcasting, and sums and concatenations along the last
+    dimension. `body` takes a view of each input. Where `offsets` has -1 that is
+    the input itself. Otherwise the input is contiguous, and the view starts at
+    that element and has the sizes and strides of `body`'s argument.
+
+    ```mlir
+    %y = husk.map @rotate(%x, %x) offsets [0, 32]
+        : (!husk.tensor<4x64xf32>, !husk.tensor<4x64xf32>) -> !husk.tensor<4x64xf32>
+    ```
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$body,
+                       Arg<Variadic<Husk_TensorType>, "", [MemRead]>:$inputs,
+                       DenseI64ArrayAttr:$offsets);
+  let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
+  let assemblyFormat = [{
+    $body `(` $inputs `)` `offsets` $offsets attr-dict
+    `:` functional-type($inputs, $result)
+  }];
 }
 
 #endif // HUSK_DIALECT_HUSK_IR_TENSOROPS_TD

@@ -81,6 +81,25 @@ bool keepsElementOrder(TorchOp op);
 /// Whether `op` swaps the two dimensions of a matrix.
 bool isTranspose(TorchOp op);
 
+namespace attention {
+inline constexpr llvm::StringLiteral kSchema =
+    "aten::_scaled_dot_product_flash_attention_for_cpu";
+enum Argument : uint8_t {
+  Query,
+  Keys,
+  Values,
+  Dropout,
+  IsCausal,
+  Mask,
+  Factor
+};
+/// The runtime's own. It takes the query, keys, values, mask and factor.
+inline constexpr llvm::StringLiteral kBoundedSchema = "husk::attend";
+} // namespace attention
+
+/// Whether `op` is that operator, and only its first result is used.
+bool isPlainAttention(TorchOp op);
+
 /// The constant number at `position` of the schema, or `absent` if that
 /// argument is left out. Nothing if it is anything else.
 std::optional<double> getNumber(TorchOp op, unsigned position,

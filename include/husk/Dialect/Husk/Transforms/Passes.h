@@ -20,6 +20,9 @@ void buildDesugarPipeline(mlir::OpPassManager &manager);
 /// `--husk-fuse`: from the "desugared" stage to the "fused" one.
 void buildFusePipeline(mlir::OpPassManager &manager);
 
+/// `--husk-optimize`: speeds up what lies between the products of fused IR.
+void buildOptimizePipeline(mlir::OpPassManager &manager);
+
 void registerHuskPipelines();
 
 } // namespace husk

@@ -108,3 +108,82 @@ def DropDeadOpsPass : Pass<"husk-drop-dead-ops", "::mlir::func::FuncOp"> {
     Option<"keepChecks", "keep-checks", "bool", "false",
            "Keep an unused op that may raise, and mark it as ordered">];
 }
+
+def ShareValuesPass : Pass<"husk-share-values", "::mlir::ModuleOp"> {
+  let summary = "Compute once what is the same within a call, or in every call";
+  let description = [{
+    Erases a `husk.op` that repeats an earlier one, such as the mask of each layer.
+    Marks as `constant` those that depend on no argument. Both apply only to small
+    results that nothing writes to or keeps.
+  }];
+  let statistics = [
+    Statistic<"numShared", "shared", "Repeated ops erased">,
+    Statistic<"numConstant", "constant", "Ops found to be constant">];
+}
+
+def CollapseViewsPass : Pass<"husk-collapse-views", "::mlir::ModuleOp"> {
+  let summary = "Replace a chain of views by one view, or by none";
+  let description = [{
+    Applies where sizes are static, and the chain ends in all the elements of a
+    contiguous temporary in their own order.
+  }];
+}
+
+def BoundAttentionPass : Pass<"husk-bound-attention", "::mlir::ModuleOp"> {
+  let summary = "Make the cost of attention follow the filled length of its cache";
+  let description = [{
+    Attention on the CPU that is not causal becomes `husk::attend`, which leaves
+    out the keys at the end that the mask gives minus infinity for every query.
+    Keys and values whose heads were repeated for a group of queries are read in
+    place, and so no longer copied.
+  }];
+}
+
+def FuseEpiloguesPass : Pass<"husk-fuse-epilogues", "::mlir::ModuleOp"> {
+  let summary = "Move a residual or an activation into the product before it";
+  let description = [{
+    A `husk.dequant_matmul` on the CPU takes over its only user, if that is an
+    activation, or adds a tensor of the result's type to a product without a bias.
+    An op that starts a longer chain is left to `--husk-fuse-elementwise`.
+  }];
+  let statistics = [Statistic<"numFused", "fused", "Ops fused">];
+}
+
+def FuseElementwisePass : Pass<"husk-fuse-elementwise", "::mlir::ModuleOp"> {
+  let summary = "Turn each chain of element-wise ops into a husk.map";
+  let description = [{
+    A chain has float arithmetic, activations, and sums, means and concatenations
+    along the last dimension. That covers norms that are written out, gated
+    activations and rotary embeddings. Only its last op may have other users.
+    Static views in front of the chain become offsets and strides.
+  }];
+  let statistics = [Statistic<"numFused", "fused", "Ops fused">];
+}
+
+def MergeLaunchesPass : Pass<"husk-merge-launches", "::mlir::ModuleOp"> {
+  let summary = "Run the products that share an input in one launch";
+  let description = [{
+    Runs after `--husk-to-cpu`. Launches with the same first input, such as those
+    for queries, keys and values, move next to each other and get `with_next`. The
+    threads then share out all their tasks, and wait for each other once.
+  }];
+  let statistics = [Statistic<"numMerged", "merged", "Launches merged">];
+}
+
+def PlanMemoryPass : Pass<"husk-plan-memory", "::mlir::ModuleOp"> {
+  let summary = "Give the temporaries of kernels buffers that outlast a call";
+  let description = [{
+    Runs after `--husk-to-cpu`. Each small `husk.alloc` of constant size that does
+    not leave the program gets a `buffer`, which it shares with others of its type
+    whose lifetimes do not overlap.
+  }];
+  let statistics = [Statistic<"numBuffers", "buffers", "Buffers">];
+}
+
+def FreezeWeightsPass : Pass<"husk-freeze-weights", "::mlir::ModuleOp"> {
+  let summary = "Make a program take its packed weights, and no longer their sources";
+  let description = [{
+    Runs last, for a program that is to be saved. Each `husk.pack` becomes an
+    argument, and the arguments that nothing uses any more are dropped.
+  }];
+}

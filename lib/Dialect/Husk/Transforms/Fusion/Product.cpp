@@ -164,7 +164,8 @@ static TensorValue createLinear(TorchBuilder &builder, TensorValue input,
       builder,
       input.getType().getDense(shape, element.isInteger() ? builder.getI32Type()
                                                           : element),
-      input, packed, bias ? builder.reshape(bias, {rows}) : Value());
+      input, packed, bias ? builder.reshape(bias, {rows}) : Value(),
+      /*activation=*/nullptr);
 }
 
 Value Product::finish(TorchBuilder &builder, Value result,

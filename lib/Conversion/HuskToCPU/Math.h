@@ -1,0 +1,24 @@
+// Functions of vectors of f32, within a few units in the last place. The math
+// dialect's own expansions call the C library on a processor without FMA.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_LIB_CONVERSION_HUSKTOCPU_MATH_H
+#define HUSK_LIB_CONVERSION_HUSKTOCPU_MATH_H
+
+#include "KernelBuilder.h"
+#include "husk/Dialect/Husk/IR/HuskOps.h"
+
+namespace husk {
+
+Expr computeExp(KernelBuilder &b, Expr x);
+Expr computeTanh(KernelBuilder &b, Expr x);
+Expr computeSqrt(KernelBuilder &b, Expr x);
+Expr computeActivation(KernelBuilder &b, Activation activation, Expr x);
+/// The greatest of a number of lanes that is a power of two, as a scalar.
+Expr findGreatestLane(Expr x);
+/// The sum of the lanes, as a scalar.
+Expr sumLanes(KernelBuilder &b, Expr x);
+
+} // namespace husk
+
+#endif // HUSK_LIB_CONVERSION_HUSKTOCPU_MATH_H

@@ -1,0 +1,10 @@
+add_husk_library(HuskOptimization
+  BoundAttention.cpp
+  CollapseViews.cpp
+  FuseElementwise.cpp
+  FuseEpilogues.cpp
+  MergeLaunches.cpp
+  PlanMemory.cpp
+  ShareValues.cpp
+  Views.cpp
+  LINK HuskAnalysis)
