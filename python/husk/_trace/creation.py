@@ -60,6 +60,8 @@ class Creator:
 
     def _alias(self, tensor: torch.Tensor) -> Value:
         """`as_subclass`, `Parameter` and their like make an alias without calling an operator."""
+        if (fake := self._values.see_through(tensor)) is not tensor:
+            return self._values.data_of(fake)
         has_history = tensor.grad_fn is not None
         source = self._values.unwrap(self._find_original(tensor, has_history))
         is_view = has_history or (tensor.requires_grad and tensor._is_view())

@@ -117,4 +117,4 @@ def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return torch._C.TensorBase.__new__(cls, *args, **kwargs)
     plain = torch._C.TensorBase.__new__(torch.Tensor, *args, **kwargs)
     with torch._C.DisableTorchFunction():
-        return torch._C.TensorBase.as_subclass(plain, cls)
+        return torch.Tensor.as_subclass(plain, cls)

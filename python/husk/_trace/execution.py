@@ -29,7 +29,7 @@ class Executor:
         symbols, storages = self._values.symbols, self._values.storages
         return symbols is not None and any(
             not is_a(leaf, torch.Tensor)
-            or symbols.owns(leaf)
+            or symbols.owns(self._values.see_through(leaf))
             or (self._stale and storages.identify(leaf) in self._stale)
             for leaf in leaves(arguments)
         )
@@ -91,7 +91,8 @@ class Executor:
         assert symbols
 
         def to_fake(tensor: torch.Tensor) -> torch.Tensor:
-            fake = tensor if symbols.owns(tensor) else symbols.make_fake(tensor)
+            fake: torch.Tensor = self._values.see_through(tensor)
+            fake = fake if symbols.owns(fake) else symbols.make_fake(tensor)
             originals[id(fake)] = tensor
             return fake
 
@@ -102,7 +103,7 @@ class Executor:
         args, kwargs = tree_map_only(torch.Tensor, to_fake, (args, kwargs))
         try:
             with symbols.mode, _silenced():
-                returned = func(*args, **kwargs)
+                returned = _SYMBOLIC_RULES.get(func, func)(*args, **kwargs)
         except RuntimeError:
             # PyTorch lacks the rule for this op, or has a stricter one than its kernel.
             if (
@@ -120,6 +121,19 @@ class Executor:
         if not call.written:
             return returned
         return tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), returned)
+
+
+def _pad_fake(tensor: torch.Tensor, padding: list[int], value: Any = 0) -> torch.Tensor:
+    if not tensor.is_contiguous():
+        return torch.constant_pad_nd(tensor, padding, value)
+    sizes = list(tensor.size())
+    for position, added in enumerate(padding):
+        sizes[-1 - position // 2] += added
+    return tensor.new_empty(sizes)
+
+
+#: PyTorch's own rules for these fix the sizes that they are given.
+_SYMBOLIC_RULES = {torch.ops.aten.constant_pad_nd.default: _pad_fake}
 
 
 def _allocate(like: torch.Tensor, device: str | torch.device) -> torch.Tensor:

@@ -49,7 +49,7 @@ class OperatorCall:
             list(call.arguments.values())[: call.count]
         )
         numbered = enumerate(
-            (p, leaf)
+            (p, values.see_through(leaf))
             for p in call.func._schema.arguments
             for leaf in leaves(call.arguments[p.name])
         )

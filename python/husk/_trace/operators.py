@@ -19,7 +19,7 @@ from husk._trace.execution import Executor
 from husk._trace.ir import Parts
 from husk._trace.operator_call import OperatorCall, is_foreign, needs_gradient
 from husk._trace.snapshot import PLAIN
-from husk._trace.tensors import find_tensors
+from husk._trace.tensors import find_tensors, has_dispatch
 from husk._trace.values import Values
 from husk.errors import UnsupportedError
 
@@ -66,7 +66,7 @@ class OperatorWatcher(TorchDispatchMode):
         if not isinstance(func, OpOverload):
             recorder.refuse(f"the higher-order operator {func.name()} is not supported")
             return func(*args, **kwargs)
-        if (wrappers := tuple(cls for cls in types if cls not in PLAIN)) and not self._direct.depth:
+        if (wrappers := tuple(filter(has_dispatch, types))) and not self._direct.depth:
             return self._dispatch(func, wrappers, args, kwargs)
         if recorder.is_recording and func.namespace != "prim" and schemas.is_composite(func):
             return self._decompose(func, args, kwargs)

@@ -12,7 +12,7 @@ from husk._trace.patches import TURN, patched
 from husk._trace.places import is_called_by_user
 from husk._trace.snapshot import Node, Snapshot
 from husk._trace.symbols import Symbols
-from husk._trace.tensors import is_wrapper
+from husk._trace.tensors import has_dispatch, is_wrapper
 from husk.errors import UnsupportedError
 
 
@@ -56,6 +56,8 @@ def _make_tensor(node: Node, free: FreeDims, symbols: Symbols) -> Any:
     sizes, strides = symbols.make_layout(tensor, free)
     if node.cls in (torch.Tensor, torch.nn.Parameter):
         return symbols.make_fake(tensor, sizes, strides).requires_grad_(tensor.requires_grad)
+    if not (has_dispatch(node.cls) or tensor.requires_grad):
+        return symbols.shells.make(symbols.make_fake(tensor, sizes, strides), node.cls)
     if not is_wrapper(tensor) or tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
         raise UnsupportedError(f"{node.path} is a {node.cls.__name__}, which can't be made fake")
     return torch.Tensor._make_wrapper_subclass(

@@ -15,6 +15,7 @@ from torch.utils._sympy import functions
 from husk._trace import syntax
 from husk._trace.dynamic import FreeDims
 from husk._trace.ir import Value
+from husk._trace.shells import Shells
 from husk.errors import UnsupportedError
 
 #: Adds an op, given its parts and its result types, to the start of the program.
@@ -40,7 +41,7 @@ _PREDICATES = {"==": "eq", "!=": "ne", "<": "slt", "<=": "sle", ">": "sgt", ">="
 
 class Symbols:
     def __init__(self, emit: Emit) -> None:
-        self.emit = emit
+        self.emit, self.shells = emit, Shells()
         self._shapes = ShapeEnv(
             duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )

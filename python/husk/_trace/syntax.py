@@ -25,7 +25,7 @@ DTYPES = {
     torch.float8_e8m0fnu: "f8E8M0FNU",
 }
 # The numbers under which the dispatcher passes these.
-_ENUMS = {
+ENUMS = {
     torch.strided: 0,
     torch.contiguous_format: 0,
     torch.preserve_format: 1,
@@ -78,8 +78,8 @@ def constant(value: object) -> str:
             return string(str(value))
         case torch.dtype():
             return dtype(value)
-        case torch.layout() | torch.memory_format() if value in _ENUMS:
-            return str(_ENUMS[value])
+        case torch.layout() | torch.memory_format() if value in ENUMS:
+            return str(ENUMS[value])
     raise UnsupportedError(f"an operator is given {value!r}, which is not supported")
 
 

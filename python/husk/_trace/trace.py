@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import sys
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
 import torch
@@ -22,6 +22,7 @@ from husk._trace.patches import TURN
 from husk._trace.probes import Probe
 from husk._trace.questions import Question
 from husk._trace.recorder import Recorder
+from husk._trace.shells import making_shells
 from husk._trace.snapshot import FakeTensor, Kind
 from husk._trace.values import Values
 from husk.errors import UnsupportedError
@@ -82,6 +83,8 @@ class Trace:
     #: Where the user's code ran ops, and whether it knew that tensors might be fake.
     sites: frozenset[Hashable] = frozenset()
     expects_fakes: bool = False
+    #: Whether it depends on where in their storages its tensors start.
+    uses_offsets: bool = False
 
     #: Whether the trace was the call itself. If so, what that returned and whether it had effects.
     is_live: bool = False
@@ -192,7 +195,8 @@ class _Attempt:
                 self._finish(result)
         return result
 
-    def _make_symbolic(self, dynamic: Dynamic) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _make_symbolic(self, dynamic: Dynamic) -> Iterator[None]:
         # These load sympy and Dynamo, which takes seconds.
         from husk._trace import stand_ins
         from husk._trace.symbols import Symbols
@@ -206,7 +210,8 @@ class _Attempt:
         for node in dynamic.tensors:
             data = values.unwrap(values.load(node), is_first=True)
             symbols.bind_tensor(node.stand_in, data, node.path)
-        return stand_ins.disguised()
+        with stand_ins.disguised(), making_shells(symbols, self._recorder):
+            yield
 
     def _finish(self, result: Any) -> None:
         recorder, values = self._recorder, self._values
@@ -266,6 +271,7 @@ class _Attempt:
             gpus=frozenset(recorder.gpus),
             sites=frozenset(self._operators.sites),
             expects_fakes=values.scope.expects_fakes,
+            uses_offsets=recorder.uses_offsets,
             has_effects=recorder.has_effects,
             objects={node.symbol: node.value for node in snapshot.nodes},
         )

@@ -78,6 +78,10 @@ class Values:
         self.storages.release()
         self.recorder.boundary = None
 
+    def see_through(self, value: Any) -> Any:
+        """The fake tensor that a shell stands for, and anything else as it is."""
+        return self.symbols.shells.see_through(value) if self.symbols else value
+
     def find(self, value: object) -> Binding | None:
         return self._bindings.get(id(value))
 
