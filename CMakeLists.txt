@@ -4,6 +4,7 @@ project(Husk VERSION 0.1.0 LANGUAGES C CXX)
 option(HUSK_BUILD_COMPILER "Build the dialect, the passes and their tools (needs MLIR)" ON)
 option(HUSK_BUILD_RUNTIME "Build the runtime and its Python extension (needs torch)" ON)
 option(HUSK_BUILD_TESTS "Build the lit and GoogleTest suites" OFF)
+option(HUSK_BUILD_FUZZER "With the tests, build the fuzzer of the file readers (needs Clang)" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -18,6 +19,8 @@ include_directories(SYSTEM "${PROJECT_BINARY_DIR}/include") # What TableGen writ
 # A wheel keeps everything inside the package.
 if(SKBUILD)
   set(CMAKE_INSTALL_BINDIR husk/bin)
+  set(CMAKE_INSTALL_LIBDIR husk/lib)
+  set(CMAKE_INSTALL_INCLUDEDIR husk/include)
 endif()
 include(GNUInstallDirs)
 
@@ -29,8 +32,11 @@ endif()
 if(HUSK_BUILD_RUNTIME)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nlohmann_json 3.11 REQUIRED)
+  find_package(CLI11 2.1 REQUIRED)
+  find_package(ZLIB REQUIRED)
   include(third_party/Torch.cmake)
   add_subdirectory(python)
+  add_subdirectory(tools/husk-run)
 endif()
 add_subdirectory(lib)
 

@@ -1,6 +1,11 @@
 Python_add_library(HuskPython MODULE WITH_SOABI
-  extension/CallWatcher.cpp extension/Guard.cpp extension/Module.cpp extension/Simulation.cpp)
+  extension/Calls.cpp
+  extension/CallWatcher.cpp
+  extension/Files.cpp
+  extension/Guard.cpp
+  extension/Module.cpp
+  extension/Simulation.cpp)
 set_target_properties(HuskPython PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden)
 target_compile_definitions(HuskPython PRIVATE HUSK_TORCH_VERSION="${HUSK_TORCH_VERSION}")
-target_link_libraries(HuskPython PRIVATE HuskRuntime Husk::TorchPython)
+target_link_libraries(HuskPython PRIVATE HuskFiles Husk::TorchPython)
 install(TARGETS HuskPython LIBRARY DESTINATION husk)

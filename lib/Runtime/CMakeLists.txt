@@ -22,4 +22,4 @@ add_library(HuskRuntime STATIC
 target_include_directories(HuskRuntime PRIVATE .)
 target_link_libraries(HuskRuntime
   PUBLIC Husk::Torch HuskSimulator
-  PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+  PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ${CMAKE_DL_LIBS})

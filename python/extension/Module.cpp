@@ -2,6 +2,8 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "CallWatcher.h"
+#include "Calls.h"
+#include "Files.h"
 #include "Guard.h"
 #include "Simulation.h"
 #include "husk/Runtime/Executable.h"
@@ -34,43 +36,6 @@ static py::object toObject(const c10::IValue &value) {
   if (value.isBool())
     return py::bool_(value.toBool());
   return value.isInt() ? py::cast(value.toInt()) : py::cast(value.toDouble());
-}
-
-/// What the runtime has warned of during this thread's call.
-static thread_local std::vector<std::string> pendingWarnings;
-
-/// Calls `body` without the GIL. PyTorch's errors and warnings become what they
-/// would in eager, and the ways of declining a call become husk._C's own.
-template <typename Body>
-static void callRuntime(Body body) {
-  HANDLE_TH_ERRORS
-  auto raise = [](const char *name, const py::object &value) {
-    py::set_error(py::module_::import("husk._C").attr(name), value);
-    throw py::error_already_set();
-  };
-  try {
-    py::gil_scoped_release released;
-    body();
-  } catch (const NotApplicable &error) {
-    raise("NotApplicable", py::str(error.what()));
-  } catch (const RolledBack &error) {
-    raise("RolledBack", py::str(error.what()));
-  } catch (const DeviceError &error) {
-    py::set_error(py::module_::import("husk.errors").attr("DeviceError"),
-                  error.what());
-    throw py::error_already_set();
-  } catch (const LayoutsChanged &error) {
-    py::dict measurements;
-    for (const auto &[index, measurement] : error.measurements)
-      measurements[py::int_(index)] =
-          py::make_tuple(measurement.layout, measurement.obstacle);
-    raise("LayoutsChanged", measurements);
-  }
-  for (const std::string &message : std::exchange(pendingWarnings, {}))
-    py::module_::import("warnings")
-        .attr("warn")("husk: " + message,
-                      py::module_::import("husk.errors").attr("HuskWarning"));
-  END_HANDLE_TH_ERRORS_PYBIND
 }
 
 /// All that a CUDA graph has built in: the integers, sizes and strides among
@@ -124,7 +89,7 @@ static void bindRuntime(py::module_ &module) {
       .def("prepare",
            [](const Executable &executable, const py::list &arguments) {
              std::vector<c10::IValue> values = toValues(arguments);
-             std::vector<at::Tensor> packed;
+             std::map<int64_t, at::Tensor> packed;
              callRuntime(
                  [&] { packed = executable.prepare(std::move(values)); });
              return packed;
@@ -139,8 +104,7 @@ static void bindRuntime(py::module_ &module) {
     if (!tensor.is_inference())
       tensor.unsafeGetTensorImpl()->bump_version();
   });
-  setWarningHandler(
-      [](const std::string &message) { pendingWarnings.push_back(message); });
+  collectWarnings();
 }
 
 static void bindGuards(py::module_ &module) {
@@ -183,6 +147,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("TORCH_VERSION") = HUSK_TORCH_VERSION;
   bindSimulator(module);
   bindRuntime(module);
+  bindFiles(module);
   bindGuards(module);
   py::class_<CallWatcher>(module, "CallWatcher")
       .def(py::init<py::function>())

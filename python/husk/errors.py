@@ -14,7 +14,11 @@ class UnsupportedError(HuskError):
 
 
 class DeviceError(HuskError):
-    """There is no GPU that can run the program, or a call to its driver has failed."""
+    """This machine can't run the program's kernels, or a call to the CUDA driver has failed."""
+
+
+class FileError(HuskError):
+    """A file can't be read or written, or can't hold what it is given."""
 
 
 class HuskWarning(UserWarning):

@@ -1,0 +1,88 @@
+// Loads and runs a saved program. This is the C++ API.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_RUNTIME_PROGRAM_H
+#define HUSK_RUNTIME_PROGRAM_H
+
+#include "husk/Runtime/Driver.h"
+#include "husk/Runtime/TensorFile.h"
+
+#include <memory>
+#include <optional>
+
+namespace husk::runtime {
+
+/// The program does not take these inputs. It has had no effect.
+struct InputError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct Dimension {
+  /// Dimensions with the same name have the same size. A fixed one has none.
+  std::string name;
+  int64_t min = 0, max = 0;
+};
+
+struct Input {
+  /// Throws an `InputError` that says what is wrong with `tensor`.
+  void check(const at::Tensor &tensor) const;
+
+  std::string name;
+  c10::ScalarType dtype = at::kFloat;
+  std::vector<Dimension> shape;
+};
+
+/// A `.husk` file as data. Nothing here runs or maps its code.
+class ProgramFile {
+public:
+  /// The newest version of the format. Every older one is read too.
+  static constexpr int kVersion = 1;
+
+  /// Checks all but the weights against their checksums.
+  static ProgramFile read(const std::filesystem::path &path);
+  static ProgramFile parse(const at::Tensor &bytes);
+  /// Adds the version, and the checksum of each tensor. `manifest` is JSON.
+  static void write(const std::filesystem::path &path,
+                    std::string_view manifest, NamedTensors tensors);
+
+  /// The names of the tensors that do not match their checksums.
+  std::vector<std::string> findDamage() const;
+
+  int version = 0;
+  std::string manifest;
+  NamedTensors tensors;
+};
+
+/// The entry points of a file, with the weights and the state that they share.
+/// Several threads may run it; if it has state, they take turns.
+class Program {
+public:
+  /// The file holds machine code, and so must be trusted like a shared library.
+  /// A program for a GPU goes to `device`, or else to that of its first call.
+  explicit Program(const std::filesystem::path &path,
+                   std::optional<c10::Device> device = std::nullopt);
+  Program(Program &&) noexcept;
+  Program &operator=(Program &&) noexcept;
+  ~Program();
+
+  const ProgramFile &getFile() const;
+  bool isForGPU() const;
+  /// The first is the one that an empty name stands for.
+  std::vector<std::string> getEntryNames() const;
+  const std::vector<Input> &getInputs(const std::string &entry = "") const;
+
+  /// An output that is a number comes as a tensor with no dimensions. CUDA
+  /// kernels go to `driver`, or if that is null to NVIDIA's.
+  NamedTensors run(const NamedTensors &inputs, const std::string &entry = "",
+                   Driver *driver = nullptr);
+  /// Gives the state, such as a cache of keys, the values that were saved.
+  void reset();
+
+private:
+  struct Impl;
+  std::unique_ptr<Impl> impl;
+};
+
+} // namespace husk::runtime
+
+#endif // HUSK_RUNTIME_PROGRAM_H

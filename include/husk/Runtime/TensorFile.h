@@ -1,0 +1,43 @@
+// Named tensors in a safetensors file.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_RUNTIME_TENSORFILE_H
+#define HUSK_RUNTIME_TENSORFILE_H
+
+#include <ATen/core/Tensor.h>
+
+#include <filesystem>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace husk::runtime {
+
+/// A file can't be read or written, or does not hold what it should.
+struct FileError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+using NamedTensors = std::map<std::string, at::Tensor>;
+
+/// Keeps what safetensors alone would lose: strides, shared storage, and the
+/// conj and neg bits. docs/files.md has the format.
+struct TensorFile {
+  /// Maps the file. A write to a tensor stays in this process.
+  static TensorFile read(const std::filesystem::path &path);
+  /// The same for a file's contents, which the tensors go on to use.
+  static TensorFile parse(const at::Tensor &bytes);
+  /// Replaces `path` only once all has been written.
+  void write(const std::filesystem::path &path) const;
+
+  NamedTensors tensors;
+  std::map<std::string, std::string> metadata;
+};
+
+/// The CRC-32 of the elements of `tensor`, in row-major order.
+uint32_t computeChecksum(const at::Tensor &tensor);
+
+} // namespace husk::runtime
+
+#endif // HUSK_RUNTIME_TENSORFILE_H

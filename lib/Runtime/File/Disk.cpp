@@ -1,0 +1,102 @@
+// Maps files, and replaces them atomically.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "Disk.h"
+#include "husk/Runtime/TensorFile.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/error.h>
+
+#include <fcntl.h>
+#include <random>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+namespace husk::runtime {
+namespace fs = std::filesystem;
+
+at::Tensor mapFile(const fs::path &path) {
+  auto check = [](bool succeeded) {
+    if (!succeeded)
+      throw FileError("can't be read: " + c10::utils::str_error(errno));
+  };
+  int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  check(descriptor >= 0);
+  auto closer = c10::make_scope_exit([=] { close(descriptor); });
+  struct stat status{};
+  check(fstat(descriptor, &status) == 0);
+  if (!S_ISREG(status.st_mode))
+    throw FileError("is not a regular file");
+  int64_t size = status.st_size;
+  if (size == 0)
+    return at::detail::empty_cpu({0}, at::kByte);
+  void *memory = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_NORESERVE, descriptor, 0);
+  check(memory != MAP_FAILED);
+  madvise(memory, size, MADV_HUGEPAGE); // Only a hint, which may fail.
+  return at::from_blob(
+      memory, {size}, [size](void *start) { munmap(start, size); }, at::kByte);
+}
+
+Replacement::Replacement(const fs::path &given) : path(given) {
+  // A symbolic link stays one.
+  std::error_code error;
+  if (fs::path resolved =
+          fs::weakly_canonical(fs::absolute(given, error), error);
+      !error)
+    path = resolved;
+  if (fs::exists(path, error) && !fs::is_regular_file(path, error))
+    throw FileError("can't be written: it is not a regular file");
+  temporary = path.parent_path() /
+              c10::str(".husk-", getpid(), "-", std::random_device()());
+  if (fs::exists("/proc/self/fd", error))
+    descriptor = open(path.parent_path().c_str(),
+                      O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+  if (descriptor >= 0)
+    return;
+  descriptor =
+      open(temporary.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
+  check(descriptor >= 0);
+  isNamed = true;
+}
+
+Replacement::~Replacement() {
+  if (descriptor >= 0)
+    close(descriptor);
+  if (isNamed)
+    unlink(temporary.c_str());
+}
+
+void Replacement::check(bool succeeded) const {
+  if (!succeeded)
+    throw FileError("can't be written: " + c10::utils::str_error(errno));
+}
+
+void Replacement::append(std::string_view bytes) {
+  while (!bytes.empty()) {
+    ssize_t written = ::write(descriptor, bytes.data(), bytes.size());
+    check(written >= 0 || errno == EINTR);
+    bytes.remove_prefix(std::max<ssize_t>(written, 0));
+  }
+}
+
+void Replacement::commit() {
+  // Waiting for the disk is slow, and only an older file has anything to lose
+  // from a power cut.
+  if (struct stat old{}; stat(path.c_str(), &old) == 0) {
+    fchmod(descriptor, old.st_mode & ACCESSPERMS);
+    check(fdatasync(descriptor) == 0);
+  }
+  if (!isNamed)
+    check(linkat(AT_FDCWD, c10::str("/proc/self/fd/", descriptor).c_str(),
+                 AT_FDCWD, temporary.c_str(), AT_SYMLINK_FOLLOW) == 0);
+  isNamed = true;
+  check(close(std::exchange(descriptor, -1)) == 0);
+  check(std::rename(temporary.c_str(), path.c_str()) == 0);
+  isNamed = false;
+}
+
+} // namespace husk::runtime

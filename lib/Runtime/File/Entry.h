@@ -1,0 +1,54 @@
+// One entry point of a saved program.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_LIB_RUNTIME_FILE_ENTRY_H
+#define HUSK_LIB_RUNTIME_FILE_ENTRY_H
+
+#include "Store.h"
+#include "husk/Runtime/Executable.h"
+#include "husk/Runtime/Program.h"
+
+namespace husk::runtime {
+
+class Entry {
+public:
+  Entry(const nlohmann::json &fields, const NamedTensors &tensors,
+        Store &store);
+
+  /// `given` in the order of `inputs`. Throws an `InputError` if it does not
+  /// fit.
+  std::vector<at::Tensor> arrange(const NamedTensors &given) const;
+  NamedTensors run(const std::vector<at::Tensor> &given, Driver *driver) const;
+
+  std::string name;
+  std::vector<Input> inputs;
+
+private:
+  /// An input, a result or a stored tensor.
+  struct Source {
+    std::optional<size_t> input, result;
+    at::Tensor *stored = nullptr;
+  };
+
+  /// What was compiled for some of the sizes that the entry point takes.
+  struct Variant {
+    std::unique_ptr<Executable> executable;
+    /// For each input, its sizes, with -1 for any.
+    std::vector<std::vector<int64_t>> shapes;
+    std::vector<Source> arguments;
+    /// The inputs that it writes to.
+    std::vector<size_t> written;
+    std::map<std::string, Source> outputs;
+    /// The stored tensors that it replaces, and with what.
+    std::vector<std::pair<at::Tensor *, Source>> updates;
+  };
+
+  NamedTensors run(const Variant &variant, const std::vector<at::Tensor> &given,
+                   Driver *driver) const;
+
+  std::vector<Variant> variants;
+};
+
+} // namespace husk::runtime
+
+#endif // HUSK_LIB_RUNTIME_FILE_ENTRY_H

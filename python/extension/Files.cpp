@@ -1,0 +1,68 @@
+// Tensor files and saved programs, for Python.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "Files.h"
+#include "Calls.h"
+#include "husk/Runtime/Program.h"
+#include "husk/Runtime/SimulatedDriver.h"
+
+#include <pybind11/stl/filesystem.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace py = pybind11;
+using namespace husk::runtime;
+using Path = std::filesystem::path;
+
+template <typename Body>
+static auto compute(Body body) {
+  std::optional<decltype(body())> result;
+  husk::python::callRuntime([&] { result.emplace(body()); });
+  return std::move(*result);
+}
+
+void husk::python::bindFiles(py::module_ &module) {
+  using Metadata = std::map<std::string, std::string>;
+  module.def("read_tensors", [](const Path &path) {
+    TensorFile file = compute([&] { return TensorFile::read(path); });
+    return std::pair(std::move(file.tensors), std::move(file.metadata));
+  });
+  module.def("write_tensors", [](const Path &path, NamedTensors tensors,
+                                 Metadata metadata) {
+    callRuntime([&] {
+      TensorFile{std::move(tensors), std::move(metadata)}.write(path);
+    });
+  });
+  module.def("checksum", computeChecksum);
+
+  py::class_<ProgramFile>(module, "ProgramFile")
+      .def(py::init([](const Path &path) {
+        return compute([&] { return ProgramFile::read(path); });
+      }))
+      .def_static("write",
+                  [](const Path &path, std::string_view manifest,
+                     NamedTensors tensors) {
+                    callRuntime([&] {
+                      ProgramFile::write(path, manifest, std::move(tensors));
+                    });
+                  })
+      .def("find_damage",
+           [](const ProgramFile &file) {
+             return compute([&] { return file.findDamage(); });
+           })
+      .def_readonly("version", &ProgramFile::version)
+      .def_readonly("manifest", &ProgramFile::manifest)
+      .def_readonly("tensors", &ProgramFile::tensors);
+
+  py::class_<Program>(module, "Program")
+      .def(py::init([](const Path &path, std::optional<c10::Device> device) {
+        return compute([&] { return Program(path, device); });
+      }))
+      .def_property_readonly("file", &Program::getFile)
+      .def("run",
+           [](Program &program, const NamedTensors &inputs,
+              const std::string &entry, SimulatedDriver *driver) {
+             return compute([&] { return program.run(inputs, entry, driver); });
+           })
+      .def("reset",
+           [](Program &program) { callRuntime([&] { program.reset(); }); });
+}
