@@ -35,7 +35,9 @@ class Builds:
 
     def __init__(self, trace: Trace, options: Options, source_line: str) -> None:
         self._text, self._source_line = trace.text, source_line
-        self._options, refusal = apply_devices(trace.gpus, options)
+        self._options, refusal = apply_devices(
+            trace.gpus, dataclasses.replace(options, optimizes=trace.has_data)
+        )
         self._specialized, self._has_data = trace.specialized, trace.has_data
         self._build = self._compile(())
         self._builds: dict[Layouts, _Build] = {}
@@ -52,6 +54,10 @@ class Builds:
     @property
     def uses_gpu(self) -> bool:
         return bool(self._options.gpu) and self._has_data
+
+    @property
+    def target(self) -> str:
+        return f"cuda:{self._options.gpu}" if self._options.gpu else "cpu"
 
     def call(
         self, method: Callable[[native.Executable, list[Any]], Result], inputs: list[Any]
@@ -82,6 +88,37 @@ class Builds:
         boundary = json.loads(program[: program.index(b"\n")])
         return _Build(layouts, boundary, native.Executable(program))
 
+    def freeze(self, unfixed: set[int], reason: str) -> tuple[bytes, dict[str, Any], list[Product]]:
+        """The program that takes the weights as they have been packed, its boundary and its
+        products. Those that read one of the sources `unfixed` stay unfused, for `reason`."""
+        layouts = tuple(
+            syntax.string(reason) if unfixed.intersection(product.get("arguments", ())) else layout
+            for product, layout in zip(self.boundary["products"], self._build.layouts, strict=False)
+        )
+        options = dataclasses.replace(self._options, freezes=True)
+        program = compile_module(self._module(layouts), "program", options, self._source_line)
+        end = program.index(b"\n")
+        boundary = json.loads(program[:end])
+        entries = [
+            frozen if "reason" in frozen else live
+            for frozen, live in zip(
+                boundary["products"], self._build.boundary["products"], strict=True
+            )
+        ]
+        return program[end:], boundary, self._list_products(entries)
+
+    def desugar(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The boundary and the instructions of the program with nothing fused."""
+        program = compile_module(
+            self._module(()), "program", Options(fuses=False), self._source_line
+        )
+        boundary, instructions, _ = program.split(b"\n", 2)
+        return json.loads(boundary), json.loads(instructions)["main"]
+
+    def _list_products(self, entries: list[dict[str, Any]]) -> list[Product]:
+        layouts = self._build.layouts or ("",) * len(entries)
+        return list(map(_make_product, self._weights, entries, layouts))
+
     def _module(self, layouts: Layouts) -> str:
         entries = ",".join(f"\n    {entry}" for entry in layouts)
         attributes = f" attributes {{husk.layouts = [{entries}]}}" if layouts else ""
@@ -97,9 +134,7 @@ class Builds:
 
     def report(self) -> Report:
         build = self._build
-        entries = build.boundary["products"]
-        layouts = build.layouts or ("",) * len(entries)
-        products = list(map(_make_product, self._weights, entries, layouts))
+        products = self._list_products(build.boundary["products"])
         return Report(
             [product for product in products if product.kernel],
             [product for product in products if not product.kernel],

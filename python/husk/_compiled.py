@@ -3,9 +3,11 @@
 import contextlib
 import logging
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from husk import _ambient
+from husk._builds import Builds
 from husk._native import native
 from husk._options import Options
 from husk._specialization import Fallback, Guarded, Specialization
@@ -57,15 +59,24 @@ class Compiled:
 
     def specialize(self, arguments: list[Any]) -> Specialization:
         """Compiles for `arguments` without running. Raises what keeps that from working."""
-        ambient = _ambient.current()
+        with self._tracing(arguments) as traced:
+            return self._add(traced, _ambient.current())
+
+    def build(self, arguments: list[Any]) -> tuple[Trace, Builds]:
+        """The same, for a program that is to be saved."""
+        with self._tracing(arguments) as traced:
+            return traced, Builds(traced, self._options, self._place)
+
+    @contextlib.contextmanager
+    def _tracing(self, arguments: list[Any]) -> Iterator[Trace]:
         with TURN.taken() as is_taken:
             if not is_taken or TURN.is_mine:
                 raise HuskError("Husk can't export while a function that it traces is running")
-            arguments = arguments + _ambient.function_modes(ambient)
+            arguments = arguments + _ambient.function_modes(_ambient.current())
             traced = trace(self._target, arguments, self._policy, is_live=False)
             if traced.failure:
                 raise traced.failure
-            return self._add(traced, ambient)
+            yield traced
 
     def simulate(self, arguments: list[Any], driver: native.SimulatedDriver) -> Any:
         """Runs a program with `driver`, and never the function itself."""

@@ -1,5 +1,6 @@
 """Turns the tensors that a program returns into Python's result, and writes changes back."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,9 +39,7 @@ class Epilogue:
         def find(reference: list[Any]) -> int:
             return places[tuple(reference)]
 
-        def decode(key: list[Any]) -> Key:
-            return Key(key[0], key[1] if key[0] == "attribute" else trace.literals[key[1]])
-
+        decode = functools.partial(decode_key, trace=trace)
         self._changes = {
             find(entry["target"]): (
                 list(map(decode, entry["erased"])),
@@ -83,6 +82,10 @@ class Epilogue:
             base = tuple if cls is tuple else native_base(cls)
             values[place] = base.__new__(cls, [self._build_tuple(at, values) for at in items])
         return values[place]
+
+
+def decode_key(key: list[Any], trace: Trace) -> Key:
+    return Key(key[0], key[1] if key[0] == "attribute" else trace.literals[key[1]])
 
 
 def _mentions(boundary: dict[str, Any]) -> Iterator[list[Any]]:

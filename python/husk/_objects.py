@@ -123,7 +123,11 @@ def is_literal(value: Any) -> bool:
 
 def is_buildable(value: object) -> bool:
     """Whether an object like `value`, which is no literal, can be made from its entries."""
-    return is_a(value, tuple) or native_base(type(value)) in _BUILDABLE
+    return is_buildable_class(type(value))
+
+
+def is_buildable_class(cls: type) -> bool:
+    return issubclass(cls, tuple) or native_base(cls) in _BUILDABLE
 
 
 @_cached_by_class

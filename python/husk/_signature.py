@@ -13,7 +13,7 @@ from husk.errors import HuskError
 
 
 @dataclasses.dataclass
-class _Range:
+class Range:
     label: str
     low: float = 0
     high: float = float("inf")
@@ -23,7 +23,7 @@ class _Range:
 class _TensorSpec:
     name: str
     dtype: torch.dtype
-    sizes: list[int | _Range]
+    sizes: list[int | Range]
 
     def check(self, tensor: Any) -> None:
         if not isinstance(tensor, torch.Tensor):
@@ -87,11 +87,15 @@ class Signature(Policy):
             if spec:
                 spec.check(leaf)
 
+    def list_sizes(self) -> list[list[int | Range]]:
+        """For each leaf of the arguments."""
+        return [spec.sizes if spec else [] for spec in self._leaves]
+
     def choose(self, snapshot: Snapshot) -> Dynamic:
         dynamic, arguments = Dynamic(), list(snapshot.root.entries.values())[: len(self.labels)]
         for spec, leaf in zip(self._leaves, pytree.tree_leaves(arguments), strict=True):
             sizes = enumerate(spec.sizes if spec else ())
-            labels = {dim: size.label for dim, size in sizes if isinstance(size, _Range)}
+            labels = {dim: size.label for dim, size in sizes if isinstance(size, Range)}
             if labels and (node := snapshot.find(leaf)):
                 dynamic.tensors[node] = FreeDims(labels)
         return dynamic
@@ -144,7 +148,7 @@ def _describe(name: str, value: Any, spec: Any) -> Iterator[_TensorSpec | None]:
 
 def _describe_tensor(name: str, tensor: torch.Tensor, spec: Any) -> _TensorSpec:
     dtype, shape = _metadata(tensor)
-    sizes: list[int | _Range] = list(shape)
+    sizes: list[int | Range] = list(shape)
     if not isinstance(spec, (dict, tuple, list, type(None))):
         raise HuskError(f"dynamic_shapes must give {name} a dict or a tuple, not {spec!r}")
     for dim, size in spec.items() if isinstance(spec, dict) else enumerate(spec or ()):
@@ -157,5 +161,5 @@ def _describe_tensor(name: str, tensor: torch.Tensor, spec: Any) -> _TensorSpec:
         if not isinstance(size, (torch.export.Dim, type(torch.export.Dim.AUTO))):
             raise HuskError(f"dynamic_shapes must give a torch.export.Dim or None, not {size!r}")
         high = size.max if isinstance(size.max, int) else float("inf")
-        sizes[dim] = _Range(getattr(size, "__name__", f"{name}[{dim}]"), size.min or 0, high)
+        sizes[dim] = Range(getattr(size, "__name__", f"{name}[{dim}]"), size.min or 0, high)
     return _TensorSpec(name, dtype, sizes)

@@ -73,6 +73,7 @@ class Specialization(Guarded):
     ) -> None:
         builds = self._builds = Builds(trace, options, source_line)
         self.refusal = builds.refusal
+        self.reads_values = bool(builds.boundary["value_guards"])
         self._run: Callable[[native.Executable, list[Any]], list[Any]] = native.Executable.run
         if options.captures and builds.uses_gpu:
             self._run = Graphs(

@@ -17,6 +17,10 @@ def find_tool(name: str) -> Path:
     raise HuskError(f"{name} is missing from the installation; in a checkout, run tools/dev setup")
 
 
+def find_cmake_package() -> Path:
+    return find_tool("husk-run").parents[1] / "lib" / "cmake" / "Husk"
+
+
 def _become(name: str) -> NoReturn:
     os.execv(find_tool(name), [name, *sys.argv[1:]])
 
@@ -31,3 +35,7 @@ def husk_compile() -> NoReturn:
 
 def husk_lsp_server() -> NoReturn:
     _become("husk-lsp-server")
+
+
+def husk_run() -> NoReturn:
+    _become("husk-run")

@@ -1,13 +1,18 @@
-"""`husk.export`, `husk.explain` and `husk.refresh`."""
+"""`husk.export`, `husk.save`, `husk.explain` and `husk.refresh`."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from husk._compiled import Compiled
+from husk._exported.module import export_variant
+from husk._files.saving import EntryPoint, write_programs
+from husk._files.variants import Examples, Variant, find_variants
 from husk._gpus import apply_target
 from husk._jit import unwrap
 from husk._native import native
@@ -51,7 +56,7 @@ class Program:
         target.is_for_gpu = options.moves_to_gpu
         self._options = options
         self._compiled = Compiled(target, signature, options)
-        arguments = signature.flatten(args, kwargs)
+        arguments = self._arguments = signature.flatten(args, kwargs)
         signature.check(arguments)
         self._example = self._compiled.specialize([*arguments, model])
 
@@ -97,6 +102,28 @@ class Program:
         """What `husk.explain` gives."""
         return self._example.report()
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file that `husk.load` and `husk-run` run without the model."""
+        save({"main": self}, path)
+
+    def to_exported_program(self) -> torch.export.ExportedProgram:
+        """The same computation as ATen ops on plain tensors, for ONNX, TorchScript or AOTInductor.
+
+        An argument or a result of a subclass becomes its one tensor, or a dictionary of several.
+        """
+        with torch.no_grad():
+            examples, variants = self._trace_apart()
+            return export_variant(next(variants), examples, self._signature)
+
+    def _trace_apart(self) -> tuple[Examples, Iterator[Variant]]:
+        """Traces for a program that will not be able to trace again."""
+        examples = Examples(self._signature, self._arguments)
+        return examples, find_variants(
+            examples,
+            lambda arguments: self._compiled.build([*arguments, self._model]),
+            self._example.reads_values,
+        )
+
 
 def _needs_gradient(arguments: Any) -> bool:
     with torch._C.DisableTorchFunction():
@@ -125,6 +152,30 @@ def export(
         raise HuskError(f"args must be a tuple of arguments, not a {type(args).__name__}")
     with torch.no_grad():
         return Program(model, tuple(args), dict(kwargs or {}), dynamic_shapes, parsed)
+
+
+def save(
+    programs: Mapping[str, Program],
+    path: str | os.PathLike[str],
+    *,
+    attachments: Mapping[str, bytes] | None = None,
+) -> None:
+    """Writes several programs to one file, as entry points that share their weights and state.
+
+    The tensors that any of them writes to are the state, which starts as it is now. `attachments`
+    travel with the file, as a tokenizer might.
+    """
+    if not isinstance(programs, Mapping) or not programs:
+        raise HuskError("save takes a dictionary from the names of entry points to programs")
+    for name, program in programs.items():
+        if not isinstance(name, str) or not name or not isinstance(program, Program):
+            raise HuskError(f"the entry point {name!r} needs a name, and what husk.export gives")
+    with torch.no_grad():
+        traced = {name: program._trace_apart() for name, program in programs.items()}
+        entries = {
+            name: EntryPoint(own, list(variants)) for name, (own, variants) in traced.items()
+        }
+        write_programs(entries, Path(path), attachments or {})
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

@@ -8,9 +8,12 @@ import torch
 
 from husk._native import native
 from husk.errors import DeviceError, HuskError
+from husk.loaded import LoadedEntry, LoadedProgram
 from husk.program import Program
 
 __all__ = ["Counts", "Launch", "Profile", "SimulationError", "profile", "run_ptx", "simulate"]
+
+Runnable = Program | LoadedProgram | LoadedEntry
 
 
 class SimulationError(HuskError):
@@ -55,7 +58,7 @@ class Launch(Profile):
     grid: tuple[int, ...]
 
 
-def simulate(program: Program, /, *args: Any, **kwargs: Any) -> Any:
+def simulate(program: Runnable, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a program that was exported for a CUDA target, with CPU tensors.
 
     Its PTX runs in the simulator, and its other ops through PyTorch on the CPU.
@@ -63,10 +66,14 @@ def simulate(program: Program, /, *args: Any, **kwargs: Any) -> Any:
     return profile(program, *args, **kwargs)[0]
 
 
-def profile(program: Program, /, *args: Any, **kwargs: Any) -> tuple[Any, list[Launch]]:
+def profile(program: Runnable, /, *args: Any, **kwargs: Any) -> tuple[Any, list[Launch]]:
     """What `simulate` gives, and the launches that it took."""
-    if not isinstance(program, Program):
-        raise HuskError(f"simulate takes what husk.export gives, not a {type(program).__name__}")
+    if isinstance(program, LoadedProgram):
+        program = next(iter(program.entries.values()))
+    if not isinstance(program, (Program, LoadedEntry)):
+        raise HuskError(
+            f"simulate takes what husk.export or husk.load gives, not a {type(program).__name__}"
+        )
     driver = native.SimulatedDriver(0)
     try:
         result = program._simulate(driver, args, kwargs)

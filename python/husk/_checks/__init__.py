@@ -1,0 +1,1 @@
+"""What `husk.check` works with."""

@@ -1,0 +1,1 @@
+"""`Program.to_exported_program`."""

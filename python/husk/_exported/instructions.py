@@ -1,0 +1,107 @@
+"""Calls the operators of a desugared function from Python, where torch.export can see them."""
+
+import operator
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from husk._trace.syntax import DTYPES, ENUMS
+from husk.errors import UnsupportedError
+
+_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("addi", "addf"), operator.add),
+    **dict.fromkeys(("muli", "mulf"), operator.mul),
+    "subi": operator.sub,
+    "floordivsi": operator.floordiv,
+    "divf": operator.truediv,
+    "minsi": torch.sym_min,
+    "maxsi": torch.sym_max,
+    "andi": operator.and_,
+    "ori": operator.or_,
+    "xori": lambda a, b: (a | b) & torch.sym_not(a & b),
+    "sitofp": torch.sym_float,
+}
+
+
+def run(function: dict[str, Any], arguments: list[Any]) -> list[Any]:
+    registers = dict(enumerate(arguments))
+    for instruction in function["prologue"] + function["body"]:
+        results = _execute(instruction, [registers[number] for number in instruction["in"]])
+        # A fake op may end with a workspace that the real one leaves undefined.
+        registers.update(zip(instruction["out"], results[: len(instruction["out"])], strict=True))
+    return [registers[number] for number in function["results"]]
+
+
+def _execute(instruction: dict[str, Any], operands: list[Any]) -> list[Any]:
+    match instruction["op"]:
+        case "husk.op":
+            return _call(instruction, iter(operands))
+        case "husk.extent":
+            measure = operands[0].stride if instruction["stride"] else operands[0].size
+            return [measure(instruction["dim"])]
+        case "husk.assume":
+            torch._check(operands[0])
+            return []
+        case "husk.assume_value":
+            holds = operands[0] == _decode(instruction["value"], iter(()))
+            torch.ops.aten._assert_async.msg(holds, instruction["message"])
+            return []
+        case "arith.constant":
+            return [_decode(instruction["value"], iter(()))]
+        case "arith.cmpi":
+            return [getattr(operator, instruction["predicate"].removeprefix("s"))(*operands)]
+    return [_ARITHMETIC[instruction["op"].removeprefix("arith.")](*operands)]
+
+
+def _call(instruction: dict[str, Any], operands: Iterator[Any]) -> list[torch.Tensor]:
+    name, _, overload = instruction["schema"].partition(".")
+    if instruction.get("raw"):
+        raise UnsupportedError(f"a handler's {name} ignores a conj or neg bit, which ATen's can't")
+    namespace, _, name = name.partition("::")
+    function = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+    args, kwargs = [], {}
+    for parameter, encoded in zip(
+        function._schema.arguments, instruction["arguments"], strict=False
+    ):
+        value = _restore(_decode(encoded, operands), str(parameter.real_type))
+        if parameter.kwarg_only:
+            kwargs[parameter.name] = value
+        else:
+            args.append(value)
+    returned, declared = function(*args, **kwargs), function._schema.returns
+    new = [
+        value
+        for value, own in zip(returned if len(declared) > 1 else [returned], declared, strict=False)
+        if not (own.alias_info and own.alias_info.is_write)
+    ]
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(new) if torch.is_tensor(leaf)]
+
+
+def _decode(encoded: Any, operands: Iterator[Any]) -> Any:
+    match encoded:
+        case list():
+            return [_decode(element, operands) for element in encoded]
+        case {"operand": _}:
+            return next(operands)
+        case {"dtype": name}:
+            return _DTYPES[name]
+        case {"float": bits}:
+            return struct.unpack("d", struct.pack("q", bits))[0]
+        case {"complex": parts}:
+            return complex(*struct.unpack("2d", struct.pack("2q", *parts)))
+    return encoded
+
+
+def _restore(value: Any, declared: str) -> Any:
+    """The dispatcher's numbers and strings as Python's own objects."""
+    if type(value) is str and "Device" in declared:
+        return torch.device(value)
+    for word, cls in (("Layout", torch.layout), ("MemoryFormat", torch.memory_format)):
+        if type(value) is int and word in declared:
+            return next(
+                own for own, number in ENUMS.items() if type(own) is cls and number == value
+            )
+    return value

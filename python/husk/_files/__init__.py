@@ -1,0 +1,1 @@
+"""Saved programs and saved state dictionaries. docs/files.md has the formats."""

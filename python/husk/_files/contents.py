@@ -1,0 +1,94 @@
+"""The tensors of a saved program, each under one name."""
+
+import zlib
+from typing import Any
+
+import torch
+
+from husk._files.encoding import make_plain
+from husk._native import native
+from husk._trace import syntax
+
+#: The runtime checks the tensors whose names start so at every load.
+CHECKED = "husk."
+CODE, ATTACHMENT = "husk.code.", "husk.attachment."
+_CACHE_LINE = 64
+
+
+def identify_storage(tensor: torch.Tensor) -> int:
+    return make_plain(tensor).untyped_storage()._cdata  # type: ignore[no-any-return]
+
+
+class Contents:
+    def __init__(self, changing: set[int]) -> None:
+        """`changing` identifies the storages that some entry point changes."""
+        self._changing = changing
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.packed: list[str] = []
+        self.state: list[str] = []
+        self._names: dict[int, tuple[Any, str]] = {}
+        self._by_checksum: dict[int, list[str]] = {}
+
+    def add(self, tensor: torch.Tensor, path: str) -> str:
+        if id(tensor) not in self._names:
+            name = self._insert(make_plain(tensor), path)
+            self._names[id(tensor)] = tensor, name
+            if identify_storage(tensor) in self._changing:
+                self.state.append(name)
+        return self._names[id(tensor)][1]
+
+    def add_packed(self, packed: torch.Tensor, path: str) -> str:
+        """A tied weight is packed for each use, but to the same bytes."""
+        if id(packed) not in self._names:
+            data = packed
+            if padding := -packed.numel() % _CACHE_LINE:
+                data = torch.nn.functional.pad(packed, (0, padding))
+            alike = self._by_checksum.setdefault(native.checksum(data), [])
+            name = next((name for name in alike if self.tensors[name].equal(data)), None)
+            if name is None:
+                alike.append(name := self._insert(data, path))
+                self.packed.append(name)
+            self._names[id(packed)] = packed, name
+        return self._names[id(packed)][1]
+
+    def add_code(self, code: bytes) -> str:
+        name = f"{CODE}{sum(name.startswith(CODE) for name in self.tensors)}"
+        self.tensors[name] = _from_bytes(code)
+        return name
+
+    def attach(self, name: str, data: bytes) -> None:
+        self.tensors[ATTACHMENT + name] = _from_bytes(zlib.compress(data))
+
+    def take_zeros(self) -> dict[str, Any]:
+        """Removes the state that is all zeros, as an empty cache is, and describes it."""
+        storages = [identify_storage(self.tensors[name]) for name in self.state]
+        zeros = {}
+        for name, storage in zip(self.state, storages, strict=True):
+            tensor = self.tensors[name]
+            is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+            if (
+                is_plain
+                and storages.count(storage) == 1
+                and not tensor.view(-1).view(torch.uint8).any()
+            ):
+                zeros[name] = {"dtype": syntax.dtype(tensor.dtype), "shape": list(tensor.shape)}
+                del self.tensors[name]
+        return zeros
+
+    def _insert(self, tensor: torch.Tensor, path: str) -> str:
+        name = path.encode(errors="backslashreplace").decode() or "constant"
+        name = "_" * name.startswith((CHECKED, "__metadata__")) + name
+        while name in self.tensors:
+            name += "'"
+        self.tensors[name] = tensor
+        return name
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    data = bytearray(tensor.numel())
+    torch.frombuffer(data, dtype=torch.uint8).copy_(tensor)
+    return bytes(data)
+
+
+def _from_bytes(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

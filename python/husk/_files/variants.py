@@ -1,0 +1,201 @@
+"""Traces a program for each kind of size that its signature allows."""
+
+import contextlib
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils import _pytree as pytree
+
+from husk._builds import Builds
+from husk._files.classes import Classes
+from husk._files.decoding import Decoder
+from husk._files.encoding import Encoder, make_plain
+from husk._native import native
+from husk._signature import Range, Signature
+from husk._trace import Trace
+from husk.errors import HuskError, HuskWarning, UnsupportedError
+
+#: The most combinations of sizes that are tried, and the most elements of one input in them.
+_MAX_CORNERS, _MAX_ELEMENTS = 1024, 1 << 24
+CompileFor = Callable[[list[Any]], tuple[Trace, Builds]]
+
+
+@dataclasses.dataclass
+class Variant:
+    trace: Trace
+    builds: Builds
+    #: What it was traced with, by name; those with data of their own.
+    inputs: dict[str, torch.Tensor]
+    #: For each input, its sizes, with -1 for any.
+    shapes: list[list[int]]
+
+    def get_sources(self) -> list[Any]:
+        return [self.trace.objects[name] for _, name in self.builds.boundary["sources"]]
+
+    def pack(self, inputs: dict[str, torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Raises `NotApplicable` if the program does not take those sizes."""
+        replaced = {id(self.inputs[name]): tensor for name, tensor in inputs.items()}
+        sources = [make_plain(replaced.get(id(source), source)) for source in self.get_sources()]
+        return self.builds.call(native.Executable.prepare, sources)
+
+    def accepts(self, inputs: dict[str, torch.Tensor]) -> bool:
+        for tensor, shape in zip(inputs.values(), self.shapes, strict=True):
+            sizes = make_plain(tensor).shape
+            if any(expected not in (size, -1) for size, expected in zip(sizes, shape, strict=True)):
+                return False
+        try:
+            self.pack(inputs)
+        except native.NotApplicable:
+            return False
+        return True
+
+
+class Examples:
+    """Copies of a program's example, with contiguous tensors of other sizes."""
+
+    def __init__(self, signature: Signature, arguments: list[Any]) -> None:
+        encoder = Encoder(is_signature=True)
+        self.labels = signature.labels
+        self.trees = list(map(encoder.encode, arguments, signature.labels))
+        self.classes = encoder.classes
+        self.tensors = {name: make_plain(tensor) for name, tensor in encoder.tensors.items()}
+        #: For each input, its sizes.
+        self.sizes: dict[str, list[int | Range]] = {
+            name: list(tensor.shape) for name, tensor in self.tensors.items()
+        }
+        names = iter(encoder.tensors.items())
+        for leaf, sizes in zip(pytree.tree_leaves(arguments), signature.list_sizes(), strict=True):
+            if any(leaf is tensor for tensor in encoder.tensors.values()):
+                self.sizes[next(name for name, tensor in names if tensor is leaf)] = sizes
+            elif any(isinstance(size, Range) for size in sizes):
+                raise UnsupportedError(
+                    f"the sizes of a {type(leaf).__name__} can't vary in a saved program; "
+                    "pass its inner tensors instead"
+                )
+
+    def list_corners(self) -> Iterator[dict[str, int]]:
+        """Sizes by their labels. PyTorch treats 1 apart, and code often a limit."""
+        choices: dict[str, list[int]] = {}
+        for name, sizes in self.sizes.items():
+            for actual, size in zip(self.tensors[name].shape, sizes, strict=True):
+                if isinstance(size, Range):
+                    fits = size.high * self.tensors[name].numel() <= _MAX_ELEMENTS * actual
+                    general = actual if actual > 1 else max(size.low, 3)
+                    wanted = [general, 1, 2, size.low, *[size.high] * fits]
+                    allowed = (int(n) for n in wanted if max(size.low, 1) <= n <= size.high)
+                    choices.setdefault(size.label, list(dict.fromkeys(allowed)))
+        corners = itertools.product(*choices.values())
+        return (dict(zip(choices, c, strict=True)) for c in itertools.islice(corners, _MAX_CORNERS))
+
+    def find_another(self, corner: dict[str, int]) -> Iterator[dict[str, int]]:
+        """`corner`, with each size in turn at one that is no corner."""
+        ranges = {
+            s.label: s for sizes in self.sizes.values() for s in sizes if isinstance(s, Range)
+        }
+        for label, size in ranges.items():
+            if 2 * corner[label] < size.high:
+                yield corner | {label: 2 * corner[label]}
+
+    def resize(self, corner: dict[str, int]) -> dict[str, torch.Tensor] | None:
+        resized = {}
+        for name, tensor in self.tensors.items():
+            shape = [corner[s.label] if isinstance(s, Range) else s for s in self.sizes[name]]
+            if torch.Size(shape).numel() > max(_MAX_ELEMENTS, 9 * tensor.numel()):
+                return None
+            for dim, (size, actual) in enumerate(zip(shape, tensor.shape, strict=True)):
+                if size != actual and tensor.numel():
+                    tensor = tensor.index_select(
+                        dim, torch.arange(size, device=tensor.device) % actual
+                    )
+            resized[name] = tensor.new_zeros(shape)
+            if tensor.numel():
+                resized[name].copy_(tensor)
+        return resized
+
+    def describe(self, arguments: list[Any]) -> tuple[dict[str, torch.Tensor], list[list[int]]]:
+        """The `inputs` and the `shapes` of the variant for what `build` gave."""
+        encoder = Encoder(is_signature=True)
+        for argument, label in zip(arguments, self.labels, strict=True):
+            encoder.encode(argument, label)
+        pairs = (
+            zip(make_plain(t).shape, self.sizes[n], strict=True) for n, t in encoder.tensors.items()
+        )
+        return encoder.tensors, [
+            [-1 if isinstance(size, Range) and actual > 1 else actual for actual, size in own]
+            for own in pairs
+        ]
+
+    def build(self, tensors: dict[str, torch.Tensor]) -> list[Any]:
+        device = next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
+        return list(
+            map(
+                Decoder(tensors, Classes(self.classes.values()), device).decode,
+                self.trees,
+                self.labels,
+            )
+        )
+
+
+def exporting(is_set: bool = True) -> contextlib.AbstractContextManager[object]:
+    """Sets what `torch.compiler.is_exporting` says."""
+    return mock.patch.object(torch.compiler, "_is_exporting_flag", is_set)
+
+
+class _Compiler:
+    """A saved program can't trace again when a value that Python has read changes. Libraries have
+    paths that read none, which they take while PyTorch says that it is exporting."""
+
+    def __init__(self, compile_for: CompileFor, reads_values: bool) -> None:
+        self._compile_for, self._is_exporting = compile_for, reads_values
+
+    def compile(self, arguments: list[Any]) -> tuple[Trace, Builds]:
+        is_exporting = self._is_exporting or torch.compiler.is_exporting()
+        with exporting(is_exporting):
+            trace, builds = self._compile_for(arguments)
+        guards = builds.boundary["value_guards"]
+        if not guards or (is_exporting and trace.specialized):
+            return trace, builds
+        if not is_exporting:
+            self._is_exporting = True
+            return self.compile(arguments)
+        message = f"husk: the saved program will refuse a call unless {guards[0]}"
+        warnings.warn(message, HuskWarning, stacklevel=2)
+        return trace, builds
+
+
+def find_variants(
+    examples: Examples, compile_for: CompileFor, reads_values: bool
+) -> Iterator[Variant]:
+    """The first is the one for general sizes."""
+    compiler, corners = _Compiler(compile_for, reads_values), list(examples.list_corners())
+    variants: list[Variant] = []
+    refusals: list[Exception] = []
+    for corner in [*corners, *examples.find_another(corners[0])]:
+        tensors = examples.resize(corner)
+        if tensors is None or any(variant.accepts(tensors) for variant in variants):
+            continue
+        arguments = examples.build(tensors)
+        try:
+            trace, builds = compiler.compile(arguments)
+        except (HuskError, HuskWarning):
+            raise
+        except Exception as error:
+            refusals.append(error)  # The model itself does not take these sizes.
+            continue
+        if trace.specialized:
+            raise UnsupportedError(f"the program's sizes can't vary, since {trace.specialized}")
+        if not trace.has_data:
+            raise UnsupportedError("a program with fake tensors has no weights to save")
+        if corner not in corners:
+            message = f"husk: the model needs a trace of its own for {corner}, and so perhaps for "
+            message += "other sizes, which the saved program will refuse"
+            warnings.warn(message, HuskWarning, stacklevel=2)
+        variants.append(Variant(trace, builds, *examples.describe(arguments)))
+        yield variants[-1]
+    if not variants:
+        raise refusals[0]

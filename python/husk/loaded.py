@@ -1,0 +1,174 @@
+"""`husk.load`."""
+
+import functools
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from husk._files.classes import Classes, shorten
+from husk._files.contents import ATTACHMENT, to_bytes
+from husk._files.decoding import Decoder
+from husk._files.encoding import PLAIN, Encoder, make_plain
+from husk._native import native
+from husk.errors import HuskError
+from husk.report import Product, Report
+
+
+class LoadedEntry:
+    """One entry point of a `LoadedProgram`. Call it as the model was called."""
+
+    def __init__(self, program: native.Program, fields: dict[str, Any], classes: Classes) -> None:
+        self._program, self._fields, self._classes = program, fields, classes
+        self._parameters: dict[str, Any] = dict(fields["parameters"])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._simulate(None, args, kwargs)
+
+    def _simulate(
+        self, driver: native.SimulatedDriver | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        given = dict(zip(self._parameters, args, strict=False), **kwargs)
+        if len(args) + len(kwargs) != len(given) or given.keys() != self._parameters.keys():
+            raise HuskError(
+                f"the program takes {list(self._parameters)}, but got {len(args)} positional "
+                f"arguments and the keywords {list(kwargs)}"
+            )
+        inputs: dict[str, torch.Tensor] = {}
+        for name, value in given.items():
+            inputs.update(_flatten(self._parameters[name], value, name))
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs.values()):
+            raise HuskError(
+                "an argument requires a gradient, and a saved program computes none; call it "
+                "under torch.no_grad()"
+            )
+        try:
+            outputs = self._program.run(inputs, self._fields["name"], driver)
+        except native.RolledBack as error:
+            raise HuskError(f"an operator raised '{error}'") from None
+        device = next((t.device for t in outputs.values() if not t.is_meta), torch.device("cpu"))
+        decoder = Decoder(outputs, self._classes, device, allows_unknown=True)
+        return decoder.decode(self._fields["returns"], "output")
+
+
+class LoadedProgram:
+    """What `husk.load` gives. Calling it calls its first entry point."""
+
+    def __init__(self, program: native.Program, classes: Classes) -> None:
+        self._program, self._manifest = program, json.loads(program.file.manifest)
+        #: The entry points by name.
+        self.entries = {
+            fields["name"]: LoadedEntry(program, fields, classes)
+            for fields in self._manifest["entries"]
+        }
+        self._first = next(iter(self.entries.values()))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._first(*args, **kwargs)
+
+    def __getitem__(self, name: str) -> LoadedEntry:
+        if name not in self.entries:
+            raise HuskError(
+                f"there is no entry point {name!r}; the program has {list(self.entries)}"
+            )
+        return self.entries[name]
+
+    @property
+    def target(self) -> str:
+        """As `husk.export` spells it."""
+        return str(self._manifest["target"])
+
+    @functools.cached_property
+    def attachments(self) -> dict[str, bytes]:
+        """What `husk.save` was given."""
+        return {
+            name.removeprefix(ATTACHMENT): zlib.decompress(to_bytes(tensor))
+            for name, tensor in self._program.file.tensors.items()
+            if name.startswith(ATTACHMENT)
+        }
+
+    def reset(self) -> None:
+        """Gives the state, such as a cache of keys, the values that were saved."""
+        self._program.reset()
+
+    def report(self) -> Report:
+        """What `husk.explain` gave for its entry points."""
+        return read_report(self._program.file)
+
+
+def read_report(file: native.ProgramFile) -> Report:
+    manifest, tensors = json.loads(file.manifest), file.tensors
+    products = dict.fromkeys(
+        Product(**fields | {"shape": tuple(fields["shape"])})
+        for entry in manifest["entries"]
+        for fields in entry["products"]
+    )
+    return Report(
+        [product for product in products if product.kernel],
+        [product for product in products if not product.kernel],
+        sum(tensors[name].nbytes for name in manifest["packed"]),
+    )
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: str | torch.device | None = None,
+    *,
+    classes: Iterable[type] = (),
+) -> LoadedProgram:
+    """Opens a .husk file. It holds native code, and must be trusted like a shared library.
+
+    A program for a GPU goes to `device`, or else to that of its first call. An output of a class
+    that is neither in `classes` nor torchao's comes as a dictionary of its attributes.
+    """
+    try:
+        place = None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise HuskError(f"unknown device {device!r}: {error}") from None
+    return LoadedProgram(native.Program(Path(path), place), Classes(classes))
+
+
+def _flatten(expected: Any, value: Any, name: str) -> Mapping[str, torch.Tensor]:
+    """The inputs in one argument."""
+    if type(value) in PLAIN and expected == {"tensor": name}:
+        return {name: value}
+    if isinstance(value, dict) and type(expected) is dict and "wrapper" in expected:
+        return {f"{name}.{key}": v for key, v in value.items() if type(v) in PLAIN}
+    encoder = Encoder(is_signature=True)
+    for difference in _compare(expected, encoder.encode(value, name), name):
+        raise HuskError(difference)
+    return {name: t if type(t) in PLAIN else make_plain(t) for name, t in encoder.tensors.items()}
+
+
+def _compare(expected: Any, actual: Any, path: str) -> Iterator[str]:
+    if _summarize(expected) != _summarize(actual):
+        yield f"{path} must be {_summarize(expected)}, as in the example, not {_summarize(actual)}"
+    for kind in ("items", "attributes", "slots") if type(expected) is dict else ():
+        old, new = (
+            {
+                str(item[0] if type(item) is list else at): item[1] if type(item) is list else item
+                for at, item in enumerate(node.get(kind, ()))
+            }
+            for node in (expected, actual)
+        )
+        if old.keys() != new.keys() or (kind == "items" and list(old) != list(new)):
+            yield f"{path} must have the {kind} {list(old)}, as in the example, not {list(new)}"
+        for key in old:
+            yield from _compare(old[key], new[key], f"{path}.{key}")
+
+
+def _summarize(node: Any) -> str:
+    """All of a node but its entries."""
+    if type(node) is not dict:
+        return repr(node)
+    if "object" in node or "tensor" in node:
+        layout = node.get("wrapper")
+        sizes = f" of {dict(sorted(layout.items()))}" if layout else ""
+        return f"a {shorten(node.get('object', 'tensor'))}{sizes}"
+    if "enum" in node:
+        return f"{shorten(node['enum'])}.{node['member']}"
+    return json.dumps(node)
