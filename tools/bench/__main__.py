@@ -8,9 +8,15 @@ from pathlib import Path
 
 import torch
 
-from bench import decoding, kernels
+from bench import decoding, kernels, saved, state
 
-SUITES = {"model": decoding.run, "kernels": kernels.run}
+SUITES = {
+    "model": decoding.run,
+    "kernels": kernels.run,
+    "saved": saved.run,
+    "large": saved.run_large,
+    "state": state.run,
+}
 
 
 def main() -> None:
@@ -35,4 +41,5 @@ def main() -> None:
             torch._dynamo.reset()
 
 
-main()
+if __name__ == "__main__":
+    main()

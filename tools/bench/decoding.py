@@ -112,4 +112,6 @@ def run(options: dict[str, Any]) -> None:
         overheads["husk.jit"] / overheads["Inductor"],
         most=1 / 3,
     )
+    dense_time = times["eager, dense float32"]
+    print_goal("jit: speed over dense float32 eager", dense_time / times["husk.jit"], least=6.5)
     measure_scaling(options)

@@ -10,15 +10,17 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP = 32
 
 
-def seeded_llama(dtype: torch.dtype = torch.float32, layers: int = 30) -> Any:
-    """Random weights in the shape of the default model."""
+def seeded_llama(
+    dtype: torch.dtype = torch.float32, layers: int = 30, heads: int = 9, inner: int = 1536
+) -> Any:
+    """Random weights, by default in the shape of the default model."""
     config = transformers.LlamaConfig(
         vocab_size=49152,
-        hidden_size=576,
-        intermediate_size=1536,
+        hidden_size=64 * heads,
+        intermediate_size=inner,
         num_hidden_layers=layers,
-        num_attention_heads=9,
-        num_key_value_heads=3,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 3,
         tie_word_embeddings=True,
     )
     torch.manual_seed(0)

@@ -1,0 +1,70 @@
+"""llama.cpp, built natively, on a Llama whose weights are all in Q4_0."""
+
+import ctypes
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from bench.ggml import LIBRARY
+
+_IGNORE_MESSAGE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(
+    lambda *_: None
+)
+
+
+def _import(name: str) -> Any:
+    """Takes a Python package from the sources that `tools/dev bench` has built."""
+    source = next(LIBRARY.parents[2].glob("*/vendor"), None)
+    if not source or not LIBRARY.with_name("libllama.so").exists():
+        raise ImportError("llama.cpp has not been built")
+    os.environ["LLAMA_CPP_LIB_PATH"] = str(LIBRARY.parent)
+    sys.path += [str(source.parent), str(source / "llama.cpp" / "gguf-py")]
+    return importlib.import_module(name)
+
+
+def write_gguf(model: Any, path: Path) -> None:
+    """For timing only: it leaves out the permutation that llama.cpp's rotary embedding needs."""
+    gguf, config = _import("gguf"), model.config
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        kind = gguf.GGMLQuantizationType["Q4_0" if parameter.dim() == 2 else "F32"]
+        data = gguf.quants.quantize(parameter.detach().numpy(), kind)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+class Llama:
+    """With llama.cpp's default settings."""
+
+    def __init__(self, path: Path, context: int, threads: int) -> None:
+        api = self._api = _import("llama_cpp")
+        api.llama_log_set(ctypes.cast(_IGNORE_MESSAGE, api.llama_log_callback), None)
+        api.llama_backend_init()
+        model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        settings = api.llama_context_default_params()
+        settings.n_ctx, settings.n_threads, settings.n_threads_batch = context, threads, threads
+        self._context = api.llama_init_from_model(model, settings)
+
+    def reset(self) -> None:
+        self._api.llama_memory_clear(self._api.llama_get_memory(self._context), False)
+
+    def append(self, tokens: list[int]) -> None:
+        """Computes the logits of the last."""
+        array = (self._api.llama_token * len(tokens))(*tokens)
+        if self._api.llama_decode(self._context, self._api.llama_batch_get_one(array, len(tokens))):
+            raise RuntimeError("llama.cpp failed to decode")
