@@ -123,7 +123,7 @@ def load(
     """Opens a .husk file. It holds native code, and must be trusted like a shared library.
 
     A program for a GPU goes to `device`, or else to that of its first call. An output of a class
-    that is neither in `classes` nor torchao's comes as a dictionary of its attributes.
+    that is neither in `classes` nor torchao's comes as a plain tensor or a dictionary.
     """
     try:
         place = None if device is None else torch.device(device)

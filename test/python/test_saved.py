@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from subclasses import Quantized
+from subclasses import Bare, Quantized
 from torch import nn
 from torch.export import Dim
 
@@ -31,7 +31,7 @@ def reopened(program, folder, **options):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path, layer = tmp_path_factory.mktemp("saved") / "layer.husk", quantized_linear()
-    shapes = {"input": {0: Dim("rows", max=40)}}
+    shapes = {"input": {0: Dim("rows", min=1, max=40)}}
     husk.export(layer, (torch.randn(1, 256),), dynamic_shapes=shapes).save(path)
     return path, layer
 
@@ -323,6 +323,29 @@ def test_order_and_aliasing_are_never_lost_in_silence(tmp_path):
     model = Memory()
     with pytest.raises(husk.UnsupportedError, match="changes 'total'"):
         reopened(husk.export(point, ()), tmp_path)
+
+
+def test_results_of_every_kind_and_size(tmp_path):
+    def describe(x):
+        doubled = x * 2
+        doubled.unit = "m"
+        # A value that Python reads is no obstacle if it is a constant.
+        return x.shape, None, doubled.as_subclass(Bare), doubled, bool(torch.arange(3).any())
+
+    loaded = reopened(husk.export(describe, (torch.ones(3),), None, ({0: Dim("n")},)), tmp_path)
+    for count in (0, 1, 5):
+        shape, nothing, unknown, doubled, answer = loaded(torch.ones(count))
+        assert (shape, nothing, doubled.unit, answer) == (torch.Size([count]), None, "m", True)
+        assert type(unknown) is torch.Tensor
+        assert unknown.tolist() == doubled.tolist() == [2] * count
+
+
+def test_an_example_keeps_its_bits(tmp_path):
+    z = torch.randn(3, dtype=torch.complex64).conj()
+    loaded = reopened(husk.export(lambda z: (z + z.is_conj(), z), (z,)), tmp_path)
+    total, same = loaded(z)
+    assert total.equal(z + 1)
+    assert same is z
 
 
 def test_a_program_for_a_gpu_is_saved_without_one(tmp_path):

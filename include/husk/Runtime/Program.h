@@ -30,6 +30,8 @@ struct Input {
   std::string name;
   c10::ScalarType dtype = at::kFloat;
   std::vector<Dimension> shape;
+  /// The bits that the example had. A tensor with others is copied.
+  bool isConj = false, isNeg = false;
 };
 
 /// A `.husk` file as data. Nothing here runs or maps its code.

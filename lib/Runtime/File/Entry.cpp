@@ -43,7 +43,11 @@ void Input::check(const at::Tensor &tensor) const {
 }
 
 static Input decodeInput(const Json &fields) {
-  Input input{fields.at("name"), decodeDtype(fields.at("dtype")), {}};
+  Input input{fields.at("name"),
+              decodeDtype(fields.at("dtype")),
+              {},
+              fields.value("conj", false),
+              fields.value("neg", false)};
   for (const Json &size : fields.at("shape"))
     input.shape.push_back(size.is_number()
                               ? Dimension{"", size, size}
@@ -114,9 +118,15 @@ std::vector<at::Tensor> Entry::arrange(const NamedTensors &given) const {
 }
 
 /// `tensor`, laid out as the inputs were when they were traced.
-static at::Tensor makePlain(const at::Tensor &tensor) {
-  if (!isPlainMemory(tensor) || tensor.is_conj() || tensor.storage_offset())
-    return tensor.clone(at::MemoryFormat::Contiguous);
+static at::Tensor makePlain(const at::Tensor &tensor, const Input &input) {
+  if (!tensor.is_contiguous() || tensor._is_zerotensor() ||
+      tensor.storage_offset() || tensor.is_conj() != input.isConj ||
+      tensor.is_neg() != input.isNeg) {
+    at::Tensor copy = tensor.new_empty(tensor.sizes());
+    copy._set_conj(input.isConj);
+    copy._set_neg(input.isNeg);
+    return copy.copy_(tensor);
+  }
   c10::DimVector strides = c10::contiguous_strides(tensor.sizes());
   return tensor.strides() == c10::IntArrayRef(strides)
              ? tensor
@@ -137,7 +147,7 @@ NamedTensors Entry::run(const Variant &variant,
                         const std::vector<at::Tensor> &given,
                         Driver *driver) const {
   std::vector<at::Tensor> plain(given.size());
-  std::ranges::transform(given, plain.begin(), makePlain);
+  std::ranges::transform(given, inputs, plain.begin(), makePlain);
   for (size_t position : variant.written)
     for (size_t other = 0; other < given.size(); ++other)
       if (mayOverlap(given.at(position), given[other]) &&
@@ -163,7 +173,7 @@ NamedTensors Entry::run(const Variant &variant,
       given[position].copy_(plain[position]);
   NamedTensors outputs;
   for (const auto &[output, source] : variant.outputs)
-    outputs[output] = fetch(source);
+    outputs[output] = source.input ? given.at(*source.input) : fetch(source);
   // One update may read what another replaces.
   std::vector<at::Tensor> replacements;
   replacements.reserve(variant.updates.size());

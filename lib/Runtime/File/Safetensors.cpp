@@ -177,9 +177,9 @@ void writeSafetensors(const TensorFile &file,
                     {"data_offsets", {begin, end}}};
   }
   std::string text = header.dump();
-  uint64_t length = 0;
-  text.append(-(sizeof length + text.size()) % kAlignment, ' ');
-  if ((length = text.size()) > kMaxHeader)
+  text.append(-(sizeof(uint64_t) + text.size()) % kAlignment, ' ');
+  uint64_t length = text.size();
+  if (length > kMaxHeader)
     throw FileError("would have a longer header than safetensors allows");
 
   Replacement replacement(path);

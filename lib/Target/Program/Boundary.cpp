@@ -59,6 +59,41 @@ static json::Array serializeResultTypes(func::FuncOp entry) {
   return types;
 }
 
+/// For each guard on a value that is not constant: what it says, and the
+/// arguments that the value depends on, through operands and through memory.
+static json::Array serializeValueGuards(func::FuncOp entry) {
+  Aliasing aliasing(entry.front());
+  json::Array guards;
+  for (AssumeValueOp guard : entry.getOps<AssumeValueOp>()) {
+    SetVector<Value> values;
+    values.insert(guard->getOperand(0));
+    json::Array arguments;
+    bool isRandom = false;
+    for (size_t next = 0; next < values.size(); ++next) {
+      Value value = values[next];
+      SmallVector<Operation *> sources(aliasing.getWriters(value));
+      if (auto argument = dyn_cast<BlockArgument>(value))
+        arguments.push_back(argument.getArgNumber());
+      else
+        sources.push_back(value.getDefiningOp());
+      // A kernel fills what has been allocated.
+      if (value.getDefiningOp<AllocOp>())
+        for (Value alias : aliasing.getAliases(value))
+          llvm::append_range(sources, alias.getUsers());
+      for (Operation *source : sources) {
+        values.insert_range(source->getOperands());
+        isRandom |= isa<TorchOp>(source) && cast<TorchOp>(source).getOrdered();
+      }
+    }
+    if (isRandom || !arguments.empty())
+      guards.push_back(
+          json::Object{{"message", serializeText(guard.getMessage())},
+                       {"random", isRandom},
+                       {"arguments", std::move(arguments)}});
+  }
+  return guards;
+}
+
 static json::Array serializeProducts(func::FuncOp entry) {
   DenseMap<uint64_t, PackOp> packs;
   for (PackOp pack : entry.getOps<PackOp>())
@@ -139,9 +174,7 @@ FailureOr<json::Object> husk::serializeBoundary(func::FuncOp entry) {
   if (!returns)
     return entry.emitOpError("has not been desugared");
 
-  json::Array sources, valueGuards, guards, rebuilds, writebacks;
-  for (AssumeValueOp guard : entry.getOps<AssumeValueOp>())
-    valueGuards.push_back(serializeText(guard.getMessage()));
+  json::Array sources, guards, rebuilds, writebacks;
   for (unsigned position : llvm::seq(entry.getNumArguments())) {
     if (auto pack = entry.getArgAttrOfType<IntegerAttr>(position, kPackAttr))
       sources.push_back(json::Array{"packed", pack.getInt()});
@@ -167,7 +200,7 @@ FailureOr<json::Object> husk::serializeBoundary(func::FuncOp entry) {
     }
   }
   return json::Object{{"sources", std::move(sources)},
-                      {"value_guards", std::move(valueGuards)},
+                      {"value_guards", serializeValueGuards(entry)},
                       {"result_types", serializeResultTypes(entry)},
                       {"guards", std::move(guards)},
                       {"rebuilds", std::move(rebuilds)},

@@ -23,7 +23,7 @@ class EntryPoint:
 
 def find_entry_points(model: Any, context: int) -> tuple[str, dict[str, EntryPoint]]:
     """The kind of `model`, and its entry points."""
-    batch, tokens = Dim("batch"), Dim("tokens", max=context)
+    batch, tokens = Dim("batch", min=1), Dim("tokens", min=1, max=context)
     ids, mask = torch.ones(2, 3, dtype=torch.int64), torch.ones(2, 3, dtype=torch.int64)
     text = {0: batch, 1: tokens}
 
@@ -44,7 +44,7 @@ def find_entry_points(model: Any, context: int) -> tuple[str, dict[str, EntryPoi
         return "text encoder", {"main": EntryPoint(bind(_read), (ids, mask), (text, text))}
     if model.config.is_encoder_decoder:
         example = ids[:1].clone(), _encode(model, ids[:1])
-        shapes = {1: Dim("written", max=context)}, {1: tokens}
+        shapes = {1: Dim("written", min=1, max=context)}, {1: tokens}
         return "encoder-decoder", {
             "encode": EntryPoint(bind(_encode), (ids[:1],), ({1: tokens},)),
             "decode": EntryPoint(bind(_decode), example, shapes),
@@ -91,7 +91,10 @@ class _Cache:
     def __init__(self, model: Any, context: int) -> None:
         parameters = inspect.signature(model.forward).parameters
         self.keyword = "cache" if "cache" in parameters else "past_key_values"
-        self.extras = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        self.extras: dict[str, Any] = (
+            {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        )
+        self.extras["attention_mask"] = torch.ones(1, context, dtype=torch.bool)
         self.length = torch.zeros((), dtype=torch.int64)
         probe = cache_utils.DynamicCache()
         model(input_ids=torch.zeros(1, 1, dtype=torch.int64), **{self.keyword: probe})

@@ -17,7 +17,7 @@ from husk.errors import HuskError
 _BUILT_IN = (
     *(bool, int, float, complex, str, bytes, tuple, list, dict, set, frozenset),
     *(collections.OrderedDict, collections.defaultdict, collections.Counter, types.SimpleNamespace),
-    *(torch.Tensor, torch.nn.Parameter),
+    *(torch.Tensor, torch.nn.Parameter, torch.Size),
     *(cls for cls in vars(torch.return_types).values() if isinstance(cls, type)),
 )
 #: Importing these defines torchao's tensor classes.

@@ -20,6 +20,12 @@ _WRAPPER_FLAGS = {"dtype", "shape", "strides", "offset", "conj", "neg", "meta"}
 class Fields(dict[Any, Any]):
     """Stands for an object whose class was not given. Its keys are also its attributes."""
 
+    def __missing__(self, key: Any) -> Any:
+        """By position, as the outputs of transformers allow."""
+        if type(key) is not int:
+            raise KeyError(key)
+        return list(self.values())[key]
+
     def __getattr__(self, name: str) -> Any:
         try:
             return self[name]
@@ -110,10 +116,14 @@ class Decoder:
             dict(map(decode_pair, node.get(k, ()))) for k in ("attributes", "slots")
         )
         if not cls:
-            data = {"data": self._take(node["tensor"])} if "tensor" in node else {}
-            fields = Fields(items or data | attributes | slotted)
-            vars(fields).update(attributes)
-            return fields
+            has_data = "tensor" in node
+            plain = (
+                self._take(node["tensor"]).detach()
+                if has_data
+                else Fields(items or attributes | slotted)
+            )
+            vars(plain).update(attributes | slotted)
+            return plain
 
         is_tensor = not node.keys().isdisjoint(("tensor", "wrapper", "like"))
         if not is_buildable_class(cls) or is_tensor != issubclass(cls, torch.Tensor):

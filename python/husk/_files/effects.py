@@ -32,10 +32,17 @@ def find_effects(boundary: dict[str, Any], trace: Trace, inputs: list[torch.Tens
         for entry in boundary["rebuilds"]
     }
 
+    # A plain result gets attributes too.
+    for kind, index in (entry["target"] for entry in boundary["writebacks"]):
+        if kind == "result":
+            sketches[index] = Sketch(torch.Tensor, results[index])
+
     def find(reference: list[Any]) -> Any:
         kind, name = reference
+        if kind != "literal" and name in sketches:
+            return sketches[name]
         if kind == "object":
-            return sketches[name] if name in sketches else trace.objects[name]
+            return trace.objects[name]
         return results[name] if kind == "result" else trace.literals[name]
 
     def is_input(value: Any) -> bool:

@@ -72,10 +72,15 @@ def _describe_inputs(examples: Examples) -> list[dict[str, Any]]:
         if isinstance(size, int):
             return size
         limit = {"max": int(size.high)} if size.high < 2**62 else {}
-        return {"name": size.label, "min": max(int(size.low), 1), **limit}
+        return {"name": size.label, "min": int(size.low), **limit}
 
     return [
         {"name": name, "dtype": syntax.dtype(tensor.dtype), "shape": [*map(describe, sizes)]}
+        | {
+            bit: True
+            for bit, is_set in (("conj", tensor.is_conj()), ("neg", tensor.is_neg()))
+            if is_set
+        }
         for (name, tensor), sizes in zip(
             examples.tensors.items(), examples.sizes.values(), strict=True
         )
@@ -90,6 +95,8 @@ def _merge_variants(entry: dict[str, Any], contents: Contents) -> None:
             # With its sizes fixed, this variant has a constant in the place of a result.
             constant = torch.tensor(own, dtype=torch.float64 if type(own) is float else None)
             outputs[general["number"]] = {"stored": contents.add(constant, "constant")}
+        elif type(general) is type(own) is dict and "size" in own and "items" in general:
+            unify(general["items"], own["size"], outputs)
         elif type(general) is type(own) is dict and general.keys() == own.keys():
             for key in general:
                 unify(general[key], own[key], outputs)
@@ -127,6 +134,10 @@ class _Writer:
         unfixed = {
             at for at, source in enumerate(sources) if identify_storage(source) in self._unfixed
         }
+        for guard in builds.boundary["value_guards"]:
+            if guard["random"] or unfixed.intersection(guard["arguments"]):
+                message = f"husk: the saved program will refuse a call unless {guard['message']}"
+                warnings.warn(message, HuskWarning, stacklevel=2)
         code, boundary, products = builds.freeze(unfixed, _UNFIXED)
         if lost := [product for product in products if _UNFIXED in (product.reason or "")]:
             message = f"husk: {lost[0].source}: {lost[0].name} runs unfused, since {_UNFIXED}"

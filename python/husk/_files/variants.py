@@ -92,14 +92,14 @@ class Examples:
         corners = itertools.product(*choices.values())
         return (dict(zip(choices, c, strict=True)) for c in itertools.islice(corners, _MAX_CORNERS))
 
-    def find_another(self, corner: dict[str, int]) -> Iterator[dict[str, int]]:
-        """`corner`, with each size in turn at one that is no corner."""
-        ranges = {
-            s.label: s for sizes in self.sizes.values() for s in sizes if isinstance(s, Range)
-        }
-        for label, size in ranges.items():
-            if 2 * corner[label] < size.high:
-                yield corner | {label: 2 * corner[label]}
+    def vary(self, corner: dict[str, int], factor: int) -> list[dict[str, int]]:
+        """`corner`, with each size in turn times `factor`, where its range has that."""
+        ranges = {s.label: s for own in self.sizes.values() for s in own if isinstance(s, Range)}
+        return [
+            corner | {label: factor * corner[label]}
+            for label, size in ranges.items()
+            if size.low <= factor * corner[label] < size.high
+        ]
 
     def resize(self, corner: dict[str, int]) -> dict[str, torch.Tensor] | None:
         resized = {}
@@ -113,7 +113,9 @@ class Examples:
                         dim, torch.arange(size, device=tensor.device) % actual
                     )
             resized[name] = tensor.new_zeros(shape)
-            if tensor.numel():
+            torch._C._set_conj(resized[name], self.tensors[name].is_conj())
+            torch._C._set_neg(resized[name], self.tensors[name].is_neg())
+            if tensor.numel() and all(shape):
                 resized[name].copy_(tensor)
         return resized
 
@@ -157,15 +159,10 @@ class _Compiler:
         is_exporting = self._is_exporting or torch.compiler.is_exporting()
         with exporting(is_exporting):
             trace, builds = self._compile_for(arguments)
-        guards = builds.boundary["value_guards"]
-        if not guards or (is_exporting and trace.specialized):
+        if is_exporting or not (builds.boundary["value_guards"] or trace.specialized):
             return trace, builds
-        if not is_exporting:
-            self._is_exporting = True
-            return self.compile(arguments)
-        message = f"husk: the saved program will refuse a call unless {guards[0]}"
-        warnings.warn(message, HuskWarning, stacklevel=2)
-        return trace, builds
+        self._is_exporting = True
+        return self.compile(arguments)
 
 
 def find_variants(
@@ -175,27 +172,29 @@ def find_variants(
     compiler, corners = _Compiler(compile_for, reads_values), list(examples.list_corners())
     variants: list[Variant] = []
     refusals: list[Exception] = []
-    for corner in [*corners, *examples.find_another(corners[0])]:
+    doubled, empty = examples.vary(corners[0], 2), examples.vary(corners[0], 0)
+    for corner in [*corners, *doubled, *empty]:
         tensors = examples.resize(corner)
         if tensors is None or any(variant.accepts(tensors) for variant in variants):
             continue
         arguments = examples.build(tensors)
         try:
             trace, builds = compiler.compile(arguments)
-        except (HuskError, HuskWarning):
-            raise
+            if trace.specialized:
+                raise UnsupportedError(f"the program's sizes can't vary, since {trace.specialized}")
         except Exception as error:
+            if isinstance(error, (HuskError, HuskWarning)) and corner not in empty:
+                raise
             refusals.append(error)  # The model itself does not take these sizes.
             continue
-        if trace.specialized:
-            raise UnsupportedError(f"the program's sizes can't vary, since {trace.specialized}")
         if not trace.has_data:
             raise UnsupportedError("a program with fake tensors has no weights to save")
-        if corner not in corners:
+        if corner in doubled and corner not in corners:
             message = f"husk: the model needs a trace of its own for {corner}, and so perhaps for "
             message += "other sizes, which the saved program will refuse"
             warnings.warn(message, HuskWarning, stacklevel=2)
         variants.append(Variant(trace, builds, *examples.describe(arguments)))
         yield variants[-1]
     if not variants:
-        raise refusals[0]
+        message = f"the model raises {refusals[0]!r} on a copy of its example"
+        raise UnsupportedError(message) from refusals[0]
