@@ -87,6 +87,8 @@ def is_descriptor(member: object) -> bool:
 @_cached_by_class
 def native_base(cls: type) -> Any:
     """The built-in class that decides how instances of `cls` are laid out."""
+    if issubclass(cls, torch.Tensor):
+        return torch._C.TensorBase  # Even if its `__new__` is written in C++, as DTensor's is.
     return next(
         base
         for base in cls.__mro__

@@ -21,6 +21,8 @@ struct Machine {
   int32_t integer = 0;
   void *pointer = nullptr;
 };
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): the driver has no
+// context argument.
 Machine machine;
 
 int note(const std::string &name, const std::string &details = "") {

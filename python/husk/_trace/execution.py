@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from husk._objects import is_a
+from husk._trace.collectives import is_collective
 from husk._trace.operator_call import OperatorCall
 from husk._trace.tensors import leaves
 from husk._trace.values import Values
@@ -41,6 +42,9 @@ class Executor:
             return None  # All it has is an effect, which could not be undone.
         if self.is_symbolic((args, kwargs)):
             return self._run_on_fakes(call, func, args, kwargs)
+        if is_collective(func):
+            # The other ranks may not be tracing, and would take this for a real call.
+            return args[0] if call.written else _make_up_result(func, args, kwargs)
         for tensor in call.written.values():
             if not self._values.storages.is_fresh(tensor):
                 self._values.storages.back_up(tensor)
@@ -53,13 +57,7 @@ class Executor:
         except NotImplementedError:
             if not self._is_for_gpu or call.written or call.aliased:
                 raise
-        # The operator is for GPUs alone. Any value that Python reads of its result is guarded.
-        with FakeTensorMode(allow_fallback_kernels=False), _silenced():
-            args, kwargs = tree_map_only(
-                torch.Tensor, lambda t: _allocate(t, "cpu"), (args, kwargs)
-            )
-            returned = func(*args, **kwargs)
-        return tree_map_only(torch.Tensor, lambda t: _allocate(t, "cpu").zero_(), returned)
+        return _make_up_result(func, args, kwargs)  # The operator is for GPUs alone.
 
     def undo(self) -> None:
         self._values.storages.restore()
@@ -121,6 +119,14 @@ class Executor:
         if not call.written:
             return returned
         return tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), returned)
+
+
+def _make_up_result(func: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Zeros of the right sizes. Any value that Python reads of them is guarded or refused."""
+    with FakeTensorMode(allow_fallback_kernels=False), _silenced():
+        args, kwargs = tree_map_only(torch.Tensor, lambda t: _allocate(t, t.device), (args, kwargs))
+        returned = func(*args, **kwargs)
+    return tree_map_only(torch.Tensor, lambda t: _allocate(t, t.device).zero_(), returned)
 
 
 def _pad_fake(tensor: torch.Tensor, padding: list[int], value: Any = 0) -> torch.Tensor:

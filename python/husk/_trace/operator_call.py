@@ -7,6 +7,7 @@ from torch._ops import OpOverload
 
 from husk._objects import is_a
 from husk._trace import ir, schemas, syntax
+from husk._trace.collectives import is_collective
 from husk._trace.facts import check_tensor
 from husk._trace.schemas import Invocation
 from husk._trace.snapshot import PLAIN
@@ -28,6 +29,9 @@ class OperatorCall:
         self._values, self._func = values, func
         call = self.invocation = Invocation.bind(func, args, kwargs)
         _check(call)
+        if is_collective(func) and "group_name" in call.arguments:
+            group = call.arguments["group_name"]
+            call.arguments["group_name"] = str(getattr(group, "group_name", group))
         #: A temporary whose sizes it changes in place. Recording a view is simpler to compile.
         self._reshaped = None
         if torch.Tag.inplace_view in func.tags:
@@ -66,7 +70,9 @@ class OperatorCall:
         self._is_raw = is_in_handler and any(
             t.is_conj() or t.is_neg() for t in self._tensors.values()
         )
-        self._is_ordered = call.is_random or not (self.written or func._schema.returns)
+        self._is_ordered = (
+            call.is_random or is_collective(func) or not (self.written or func._schema.returns)
+        )
         is_external = not all(map(values.storages.is_fresh, self.written.values()))
         # A batch norm's statistics, which its schema leaves out, have no part in autograd.
         if self._needs_gradient and is_external and func._schema.is_mutable:
@@ -132,8 +138,10 @@ def is_foreign(func: OpOverload) -> bool:
 
 def _check(call: Invocation) -> None:
     func = call.func
-    if "c10d" in func.namespace:
-        raise UnsupportedError(f"the collective {func} is not supported")
+    if "c10d" in func.namespace and not is_collective(func):
+        raise UnsupportedError(
+            f"the collective {func} is not supported; use torch.distributed._functional_collectives"
+        )
     if call.has_data_dependent_shape:
         raise UnsupportedError(f"the shape that {func} returns depends on the data")
     returns_numbers = is_foreign(func) and not all(

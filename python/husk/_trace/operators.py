@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from husk._native import native
-from husk._trace import places, schemas, syntax
+from husk._trace import collectives, places, schemas, syntax
 from husk._trace.calls import record_dispatch
 from husk._trace.direct import DirectCalls
 from husk._trace.execution import Executor
@@ -33,7 +33,9 @@ class OperatorWatcher(TorchDispatchMode):
         super().__init__()
         self._values, self._recorder, self._executor = values, values.recorder, executor
         self._direct = DirectCalls(values.recorder)
-        self._handler_depth = 0
+        #: The operator and the tensors of each handler that is running.
+        self._handlers: list[tuple[Any, ...]] = []
+        self._fake_mode = _find_fake_mode()
         #: Whether something has happened that the runtime could not undo.
         self._is_committed = False
         #: The instructions of the user's code that have run an operator.
@@ -63,11 +65,17 @@ class OperatorWatcher(TorchDispatchMode):
         if recorder.is_paused:
             return func(*args, **kwargs)
         recorder.check()
+        if self._handlers and _find_fake_mode() is not self._fake_mode:
+            # The handler only works out sizes, with fake tensors of its own.
+            with recorder.unwatched():
+                return func(*args, **kwargs)
         if not isinstance(func, OpOverload):
             recorder.refuse(f"the higher-order operator {func.name()} is not supported")
             return func(*args, **kwargs)
         if (wrappers := tuple(filter(has_dispatch, types))) and not self._direct.depth:
             return self._dispatch(func, wrappers, args, kwargs)
+        if collectives.is_wrapping(func):
+            return collectives.wrap(*args)
         if recorder.is_recording and func.namespace != "prim" and schemas.is_composite(func):
             return self._decompose(func, args, kwargs)
         with torch._C._DisableTorchDispatch() if wrappers else contextlib.nullcontext():
@@ -85,13 +93,17 @@ class OperatorWatcher(TorchDispatchMode):
     def _dispatch(self, func: OpOverload, types: tuple[type, ...], args: Any, kwargs: Any) -> Any:
         tensors, name = find_tensors((args, kwargs)), types[0].__name__
         with self._recorder.paused():
-            if not self._handler_depth and needs_gradient(tensors):
+            if not self._handlers and needs_gradient(tensors):
                 # Autograd has recorded the op above the handler, and replaying its body would not.
                 raise UnsupportedError(f"a gradient goes through the __torch_dispatch__ of {name}")
             if torch.Tag.inplace_view in func.tags:
                 raise UnsupportedError(f"{func} changes a {name} itself, and not its inner tensors")
 
-        self._handler_depth += 1
+        call = func, *map(id, tensors)
+        if self._handlers[-1:] == [call]:
+            # The handler asks for its own call again, as DTensor's does to reach its C++ twin.
+            return NotImplemented
+        self._handlers.append(call)
         try:
             for cls in types:
                 receiver: Any = next(tensor for tensor in tensors if type(tensor) is cls)
@@ -109,7 +121,7 @@ class OperatorWatcher(TorchDispatchMode):
                 if result is not NotImplemented:
                     return result
         finally:
-            self._handler_depth -= 1
+            self._handlers.pop()
         raise _unhandled(func, types)
 
     def _record(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -122,7 +134,7 @@ class OperatorWatcher(TorchDispatchMode):
                     return self._lift(args[0])
                 if func is aten._local_scalar_dense.default:
                     return self._read_value(args[0])
-                call = OperatorCall(self._values, func, args, kwargs, self._handler_depth > 0)
+                call = OperatorCall(self._values, func, args, kwargs, bool(self._handlers))
         if not call:
             with recorder.unwatched():
                 return func(*args, **kwargs)
@@ -170,6 +182,10 @@ class OperatorWatcher(TorchDispatchMode):
             ]
         )
         return value
+
+
+def _find_fake_mode() -> object:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
 def _unhandled(func: OpOverload, types: Sequence[type]) -> TypeError:

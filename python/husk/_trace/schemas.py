@@ -8,6 +8,8 @@ import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
+from husk._trace import collectives
+
 _KERNELS = (
     DispatchKey.CPU,
     DispatchKey.CompositeExplicitAutograd,
@@ -54,6 +56,8 @@ class Invocation:
     def is_written(self, parameter: torch.Argument) -> bool:
         if parameter.alias_info:
             return parameter.alias_info.is_write
+        if collectives.is_wait(self.func):
+            return True
         # The schemas of the batch norms leave this out.
         is_training = self.arguments.get("training") or self.arguments.get("use_input_stats")
         return parameter.name in ("running_mean", "running_var") and is_training is True
