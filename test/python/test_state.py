@@ -197,7 +197,9 @@ def test_plain_files_are_shared_with_safetensors(path):
     assert all(theirs[name].equal(tensor) for name, tensor in state.items())
     husk.save_state({"plain": z}, path)
     assert b"husk.flags" not in path.read_bytes()
-    safetensors.torch.save_file({"z": z, "byte": torch.ones(1, dtype=torch.uint8)}, path)
+    safetensors.torch.save_file(
+        {"z": z, "byte": torch.ones(1, dtype=torch.uint8)}, path, {"tensor_names": "z, byte"}
+    )
     assert husk.load_state(path)["z"].equal(z)
 
 

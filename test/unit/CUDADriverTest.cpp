@@ -21,8 +21,8 @@ struct Machine {
   int32_t integer = 0;
   void *pointer = nullptr;
 };
-// NOLINTNEXTLINE(bugprone-throwing-static-initialization): the driver has no
-// context argument.
+// The driver's functions take no context, so this must be global.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 Machine machine;
 
 int note(const std::string &name, const std::string &details = "") {

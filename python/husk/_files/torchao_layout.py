@@ -49,7 +49,8 @@ def describe(state: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def is_described(metadata: Mapping[str, str]) -> bool:
-    return _NAMES in metadata
+    """Another writer may use the same key for something else."""
+    return _NAMES in metadata and any(text.startswith('{"_type"') for text in metadata.values())
 
 
 def build(tensors: dict[str, torch.Tensor], metadata: Mapping[str, str]) -> dict[str, Any]:

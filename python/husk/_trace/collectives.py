@@ -14,12 +14,12 @@ def is_collective(func: OpOverload) -> bool:
 
 def is_wait(func: OpOverload) -> bool:
     """Its operand has no values before it, so it counts as a write."""
-    return func.name() == f"{_NAMESPACE}::wait_tensor"
+    return str(func.name()) == f"{_NAMESPACE}::wait_tensor"
 
 
 def is_wrapping(func: OpOverload) -> bool:
     """Whether `func` builds the subclass that waits on first use, out of the tracer's sight."""
-    return func.name() == f"{_NAMESPACE}::_wrap_tensor_autograd"
+    return str(func.name()) == f"{_NAMESPACE}::_wrap_tensor_autograd"
 
 
 def wrap(tensor: Any) -> Any:
