@@ -288,8 +288,9 @@ def test_sizes_that_need_their_own_traces(tmp_path):
     with pytest.warns(husk.HuskWarning, match="a trace of its own for {'n': 8}"):
         loaded = reopened(unrolled, tmp_path)
     assert [int(loaded(torch.ones(n))) for n in (1, 2, 4, 8)] == [1, 2, 4, 8]
-    with pytest.raises(husk.HuskError, match="not compiled for these inputs"):
-        loaded(torch.ones(5))
+    for count in (0, 5):
+        with pytest.raises(husk.HuskError, match="not compiled for these inputs"):
+            loaded(torch.ones(count))
 
 
 def test_the_default_dtype_of_the_caller_changes_no_result(tmp_path):

@@ -109,10 +109,16 @@ def _merge_variants(entry: dict[str, Any], contents: Contents) -> None:
                 "narrow dynamic_shapes, or save an entry point for each"
             )
 
-    for variant in entry["variants"]:
-        unify(
-            entry.setdefault("returns", variant["returns"]), variant["returns"], variant["outputs"]
-        )
+    for variant in list(entry["variants"]):
+        general = entry.setdefault("returns", variant["returns"])
+        try:
+            unify(general, variant["returns"], variant["outputs"])
+        except UnsupportedError:
+            if not any(0 in shape for shape in variant["shapes"]):
+                raise
+            # Few callers need empty inputs, so only those calls are refused.
+            entry["variants"].remove(variant)
+            del contents.tensors[variant["code"]]
         for field in ("returns", "output_types", "products"):
             entry.setdefault(field, variant.pop(field))
 
