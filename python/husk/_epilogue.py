@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from husk._objects import Key, native_base, slots, write_entries
+from husk._objects import Key, make_tuple, make_wrapper, native_base, slots, write_entries
 from husk._trace import Trace
 from husk.errors import UnsupportedError
 
@@ -79,8 +79,7 @@ class Epilogue:
     def _build_tuple(self, place: int, values: list[Any]) -> Any:
         if values[place] is None and place in self._tuples:
             cls, items = self._tuples[place]
-            base = tuple if cls is tuple else native_base(cls)
-            values[place] = base.__new__(cls, [self._build_tuple(at, values) for at in items])
+            values[place] = make_tuple(cls, (self._build_tuple(at, values) for at in items))
         return values[place]
 
 
@@ -103,17 +102,7 @@ def _create(cls: type) -> Any:
 def _wrap(cls: Any, data: torch.Tensor, device: str | None) -> Any:
     with torch._C.DisableTorchFunction():
         if device is not None:
-            wrapper = torch.Tensor._make_wrapper_subclass(
-                cls,
-                data.size(),
-                data.stride(),
-                data.storage_offset(),
-                dtype=data.dtype,
-                device=torch.device(device),
-            )
-            torch._C._set_conj(wrapper, data.is_conj())
-            torch._C._set_neg(wrapper, data.is_neg())
-            return wrapper
+            return make_wrapper(cls, data, torch.device(device))
         if data.requires_grad and data.is_leaf and not slots(cls):
             # Gradients flow to this very tensor, and an alias would be no leaf.
             data.__class__ = cls

@@ -6,7 +6,7 @@ import enum
 import functools
 import logging
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -130,6 +130,25 @@ def is_buildable(value: object) -> bool:
 
 def is_buildable_class(cls: type) -> bool:
     return issubclass(cls, tuple) or native_base(cls) in _BUILDABLE
+
+
+def make_tuple(cls: type, items: Iterable[Any]) -> Any:
+    """A tuple of the class `cls`, past any `__new__` of its own."""
+    return (tuple if cls is tuple else native_base(cls)).__new__(cls, list(items))
+
+
+def copy_bits(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Gives `target` the conj and neg bits of `source`, and returns it."""
+    torch._C._set_conj(target, source.is_conj())
+    torch._C._set_neg(target, source.is_neg())
+    return target
+
+
+def make_wrapper(cls: Any, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A wrapper with the dtype, the layout and the bits of `like`, and no attributes."""
+    layout = like.size(), like.stride(), like.storage_offset()
+    wrapper = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=device)
+    return copy_bits(wrapper, like)
 
 
 @_cached_by_class

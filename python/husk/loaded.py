@@ -13,7 +13,7 @@ import torch
 from husk._files.classes import Classes, shorten
 from husk._files.contents import ATTACHMENT, to_bytes
 from husk._files.decoding import Decoder
-from husk._files.encoding import PLAIN, Encoder, make_plain
+from husk._files.encoding import ENTRY_KINDS, PLAIN, Encoder, list_entries, make_plain
 from husk._native import native
 from husk.errors import HuskError
 from husk.report import Product, Report
@@ -147,12 +147,9 @@ def _flatten(expected: Any, value: Any, name: str) -> Mapping[str, torch.Tensor]
 def _compare(expected: Any, actual: Any, path: str) -> Iterator[str]:
     if _summarize(expected) != _summarize(actual):
         yield f"{path} must be {_summarize(expected)}, as in the example, not {_summarize(actual)}"
-    for kind in ("items", "attributes", "slots") if type(expected) is dict else ():
+    for kind in ENTRY_KINDS if type(expected) is dict else ():
         old, new = (
-            {
-                str(item[0] if type(item) is list else at): item[1] if type(item) is list else item
-                for at, item in enumerate(node.get(kind, ()))
-            }
+            {str(key): held for key, held in list_entries(node, kind)}
             for node in (expected, actual)
         )
         if old.keys() != new.keys() or (kind == "items" and list(old) != list(new)):

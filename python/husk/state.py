@@ -16,6 +16,7 @@ from husk._files.classes import Classes
 from husk._files.decoding import Decoder
 from husk._files.encoding import MAX_DEPTH, Encoder, make_plain
 from husk._native import native
+from husk._objects import copy_bits
 from husk.errors import FileError, HuskError
 
 _KEY, _VERSION = "husk.state", 1
@@ -129,6 +130,5 @@ def _move(tensors: shards.Tensors, device: torch.device) -> shards.Tensors:
             )
         new = moved[name] = torch.empty(0, dtype=tensor.dtype, device=device)
         new.set_(storages[old._cdata], tensor.storage_offset(), tensor.size(), tensor.stride())
-        torch._C._set_conj(new, tensor.is_conj())
-        torch._C._set_neg(new, tensor.is_neg())
+        copy_bits(new, tensor)
     return moved

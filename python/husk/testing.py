@@ -69,7 +69,7 @@ def simulate(program: Runnable, /, *args: Any, **kwargs: Any) -> Any:
 def profile(program: Runnable, /, *args: Any, **kwargs: Any) -> tuple[Any, list[Launch]]:
     """What `simulate` gives, and the launches that it took."""
     if isinstance(program, LoadedProgram):
-        program = next(iter(program.entries.values()))
+        program = program._first
     if not isinstance(program, (Program, LoadedEntry)):
         raise HuskError(
             f"simulate takes what husk.export or husk.load gives, not a {type(program).__name__}"

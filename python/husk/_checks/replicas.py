@@ -9,9 +9,12 @@ from husk._files.encoding import make_plain
 from husk._objects import (
     Entries,
     Key,
+    copy_bits,
     is_a,
     is_buildable,
     is_literal,
+    make_tuple,
+    make_wrapper,
     native_base,
     read_entries,
     write_entries,
@@ -49,10 +52,7 @@ def list_data(value: Any) -> list[torch.Tensor]:
 
 
 def copy_data(tensor: torch.Tensor) -> torch.Tensor:
-    copy = torch.empty_like(tensor)
-    torch._C._set_conj(copy, tensor.is_conj())
-    torch._C._set_neg(copy, tensor.is_neg())
-    return copy.copy_(tensor)
+    return copy_bits(torch.empty_like(tensor), tensor).copy_(tensor)
 
 
 def replicate(value: Any, convert: Callable[[torch.Tensor], torch.Tensor] = copy_data) -> Any:
@@ -64,16 +64,11 @@ def replicate(value: Any, convert: Callable[[torch.Tensor], torch.Tensor] = copy
         if id(old) in copies or is_literal(old) or not is_buildable(old):
             return copies.get(id(old), old)
         if is_a(old, tuple):
-            return (tuple if cls is tuple else native_base(cls)).__new__(cls, map(visit, old))
+            return make_tuple(cls, map(visit, old))
         if not is_a(old, torch.Tensor):
             new = native_base(cls).__new__(cls)
         elif is_wrapper(old):
-            layout = old.size(), old.stride(), old.storage_offset()
-            new = torch.Tensor._make_wrapper_subclass(
-                cls, *layout, dtype=old.dtype, device=old.device
-            )
-            torch._C._set_conj(new, old.is_conj())
-            torch._C._set_neg(new, old.is_neg())
+            new = make_wrapper(cls, old, old.device)
         else:
             new = torch.Tensor._make_subclass(cls, convert(make_plain(old)))
         copies[id(old)] = new

@@ -10,10 +10,8 @@ import torch
 from husk._cli import print_result
 from husk._files.contents import ATTACHMENT, CODE, to_bytes
 from husk._native import native
-from husk._trace.syntax import DTYPES
+from husk._trace.syntax import DTYPES_BY_NAME
 from husk.errors import FileError
-
-_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -49,7 +47,7 @@ def _describe(file: native.ProgramFile) -> dict[str, Any]:
         "kernels": sorted({name for c in codes for name in (*c["kernels"], *c["gpu_kernels"])}),
         "state": manifest["state"],
         "zeroed_state_bytes": sum(
-            torch.Size(zeros["shape"]).numel() * _DTYPES[zeros["dtype"]].itemsize
+            torch.Size(zeros["shape"]).numel() * DTYPES_BY_NAME[zeros["dtype"]].itemsize
             for zeros in manifest["zeros"].values()
         ),
         "bytes": sizes,
@@ -60,7 +58,7 @@ def _describe_entry(entry: dict[str, Any]) -> dict[str, Any]:
     def describe(name: str, spec: dict[str, Any] | None) -> dict[str, Any]:
         if not spec:
             return {"name": name}
-        dtype = str(_DTYPES[spec["dtype"]]).removeprefix("torch.")
+        dtype = str(DTYPES_BY_NAME[spec["dtype"]]).removeprefix("torch.")
         return {"name": name, "dtype": dtype, "shape": spec["shape"]}
 
     outputs = entry["output_types"].items()

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from husk._trace.syntax import DTYPES, ENUMS
+from husk._trace.syntax import DTYPES_BY_NAME, ENUMS
 from husk.errors import UnsupportedError
 
-_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("addi", "addf"), operator.add),
     **dict.fromkeys(("muli", "mulf"), operator.mul),
@@ -87,7 +86,7 @@ def _decode(encoded: Any, operands: Iterator[Any]) -> Any:
         case {"operand": _}:
             return next(operands)
         case {"dtype": name}:
-            return _DTYPES[name]
+            return DTYPES_BY_NAME[name]
         case {"float": bits}:
             return struct.unpack("d", struct.pack("q", bits))[0]
         case {"complex": parts}:

@@ -14,7 +14,7 @@ from husk._files.classes import Classes
 from husk._files.contents import identify_storage
 from husk._files.decoding import Decoder
 from husk._files.effects import find_effects
-from husk._files.encoding import Encoder, Result, make_plain
+from husk._files.encoding import ENTRY_KINDS, Encoder, Result, list_entries, make_plain
 from husk._files.variants import Examples, Variant
 from husk._signature import Range, Signature
 
@@ -50,7 +50,7 @@ def _make_module(variant: Variant, order: list[str], signature: Signature) -> to
     sources = [trace.objects[name] for _, name in boundary["sources"]]
 
     inputs = {id(tensor): name for name, tensor in variant.inputs.items()}
-    paths = {id(value): trace.facts[name].path for name, value in trace.objects.items()}
+    paths = variant.list_paths()
     changed = [sources[at] for at in boundary["capture"]["written"]] + [
         old for old, _ in effects.updates
     ]
@@ -122,13 +122,11 @@ def _flatten(node: Any, classes: dict[str, type]) -> Any:
     if type(node) is not dict or not node.keys() & {"object", "tensor"}:
         return node
     cls = classes.get(node.get("object", ""))
-    parts = {k: _flatten(node[k], classes) for k in ("items", "attributes", "slots") if k in node}
+    parts = {k: _flatten(node[k], classes) for k in ENTRY_KINDS if k in node}
     if cls and (cls in pytree.SUPPORTED_NODES or pytree.is_namedtuple_class(cls)):
         return node | parts
     held: list[Any] = [["data", {"tensor": node["tensor"]}]] if "tensor" in node else []
-    for part in parts.values():
-        pairs = (item if type(item) is list else [at, item] for at, item in enumerate(part))
-        held += [pair for pair in pairs if _has_tensor(pair[1])]
+    held += [pair for kind in parts for pair in list_entries(parts, kind) if _has_tensor(pair[1])]
     identity = {"id": node["id"]} if "id" in node else {}
     if len(held) == 1 and "id" not in held[0][1]:
         return held[0][1] | identity

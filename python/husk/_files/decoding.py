@@ -7,13 +7,20 @@ from typing import Any
 import torch
 
 from husk._files.classes import Classes, shorten
-from husk._files.encoding import MAX_DEPTH
+from husk._files.encoding import ENTRY_KINDS, MAX_DEPTH, list_entries
 from husk._files.scalars import CONSTANTS, NO_SCALAR, decode_scalar
-from husk._objects import Entries, Key, is_buildable_class, native_base, slots, write_entries
+from husk._objects import (
+    Entries,
+    Key,
+    is_buildable_class,
+    make_tuple,
+    native_base,
+    slots,
+    write_entries,
+)
 from husk.errors import FileError
 
-_FIELDS = {"object", "tensor", "wrapper", "like", "requires_grad", "id"}
-_FIELDS |= {"items", "attributes", "slots"}
+_FIELDS = {"object", "tensor", "wrapper", "like", "requires_grad", "id", *ENTRY_KINDS}
 _WRAPPER_FLAGS = {"dtype", "shape", "strides", "offset", "conj", "neg", "meta"}
 
 
@@ -107,13 +114,8 @@ class Decoder:
             key = self.decode(key, f"a key of {path}")
             return key, self.decode(held, f"{prefix}{key if type(key) in (str, int) else '...'}")
 
-        # A node is never a list, so only a dictionary's items are.
-        items = dict(
-            decode_pair(item if type(item) is list else [at, item])
-            for at, item in enumerate(node.get("items", ()))
-        )
-        attributes, slotted = (
-            dict(map(decode_pair, node.get(k, ()))) for k in ("attributes", "slots")
+        items, attributes, slotted = (
+            dict(map(decode_pair, list_entries(node, kind))) for kind in ENTRY_KINDS
         )
         if not cls:
             has_data = "tensor" in node
@@ -130,7 +132,7 @@ class Decoder:
             raise FileError(f"{path} can't be built as a {cls.__name__}")
         entries: Entries = {}
         if issubclass(cls, tuple):
-            value = (tuple if cls is tuple else native_base(cls)).__new__(cls, list(items.values()))
+            value = make_tuple(cls, items.values())
         else:
             value = (
                 self._make_tensor(cls, node, path) if is_tensor else native_base(cls).__new__(cls)

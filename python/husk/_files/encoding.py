@@ -15,6 +15,7 @@ from husk.errors import FileError
 
 #: How deep values may be nested.
 MAX_DEPTH = 100
+ENTRY_KINDS = ("items", "attributes", "slots")
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -149,6 +150,12 @@ class Encoder:
             entry = (key if issubclass(cls, set) else held) if is_listed else [key, held]
             node.setdefault(f"{kind}s", []).append(entry)
         return node
+
+
+def list_entries(node: dict[str, Any], kind: str) -> list[list[Any]]:
+    """The key and the value of each. An item that was stored without a key gets its position."""
+    # A node is never a list, so only a pair is.
+    return [own if type(own) is list else [at, own] for at, own in enumerate(node.get(kind, ()))]
 
 
 def _describe_cycle(value: Any, outer: str, inner: str) -> FileError:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from husk._files.contents import Contents, identify_storage
-from husk._files.effects import Effects, find_effects
+from husk._files.effects import find_effects
 from husk._files.encoding import Encoder, Result, make_plain
 from husk._files.variants import Examples, Variant
 from husk._native import native
@@ -57,14 +57,11 @@ def write_programs(
     native.ProgramFile.write(path, json.dumps(manifest), contents.tensors)
 
 
-def _find_effects(variant: Variant) -> Effects:
-    return find_effects(variant.builds.boundary, variant.trace, list(variant.inputs.values()))
-
-
 def _list_changed(variant: Variant) -> list[torch.Tensor]:
     sources = variant.get_sources()
     written = [sources[position] for position in variant.builds.boundary["capture"]["written"]]
-    return written + [old for old, _ in _find_effects(variant).updates]
+    effects = find_effects(variant.builds.boundary, variant.trace, [*variant.inputs.values()])
+    return written + [old for old, _ in effects.updates]
 
 
 def _describe_inputs(examples: Examples) -> list[dict[str, Any]]:
@@ -129,9 +126,7 @@ class _Writer:
     def __init__(self, variant: Variant, contents: Contents, changing: set[int]) -> None:
         self._variant, self._contents, self._trace = variant, contents, variant.trace
         self._positions = {id(tensor): at for at, tensor in enumerate(variant.inputs.values())}
-        self._paths = {
-            id(v): self._trace.facts[name].path for name, v in self._trace.objects.items()
-        }
+        self._paths = variant.list_paths()
         self._unfixed = changing | set(map(identify_storage, variant.inputs.values()))
 
     def write(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from husk._files.classes import Classes
 from husk._files.decoding import Decoder
 from husk._files.encoding import Encoder, make_plain
 from husk._native import native
+from husk._objects import copy_bits
 from husk._signature import Range, Signature
 from husk._trace import Trace
 from husk.errors import HuskError, HuskWarning, UnsupportedError
@@ -36,6 +37,10 @@ class Variant:
 
     def get_sources(self) -> list[Any]:
         return [self.trace.objects[name] for _, name in self.builds.boundary["sources"]]
+
+    def list_paths(self) -> dict[int, str]:
+        """How the user would name each traced object, by its `id`."""
+        return {id(v): self.trace.facts[name].path for name, v in self.trace.objects.items()}
 
     def pack(self, inputs: dict[str, torch.Tensor]) -> dict[int, torch.Tensor]:
         """Raises `NotApplicable` if the program does not take those sizes."""
@@ -112,9 +117,7 @@ class Examples:
                     tensor = tensor.index_select(
                         dim, torch.arange(size, device=tensor.device) % actual
                     )
-            resized[name] = tensor.new_zeros(shape)
-            torch._C._set_conj(resized[name], self.tensors[name].is_conj())
-            torch._C._set_neg(resized[name], self.tensors[name].is_neg())
+            resized[name] = copy_bits(tensor.new_zeros(shape), self.tensors[name])
             if tensor.numel() and all(shape):
                 resized[name].copy_(tensor)
         return resized

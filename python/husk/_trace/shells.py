@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from husk._objects import make_wrapper
 from husk._trace.patches import patched
 from husk._trace.tensors import has_dispatch
 
@@ -31,12 +32,7 @@ class Shells:
         self._pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def make(self, fake: torch.Tensor, cls: type) -> torch.Tensor:
-        layout = fake.size(), fake.stride(), fake.storage_offset()
-        shell = torch.Tensor._make_wrapper_subclass(
-            _Empty, *layout, dtype=fake.dtype, device=fake.device
-        )
-        torch._C._set_conj(shell, fake.is_conj())
-        torch._C._set_neg(shell, fake.is_neg())
+        shell = make_wrapper(_Empty, fake, fake.device)
         object.__setattr__(shell, "__class__", cls)
         self._pairs[id(shell)] = shell, fake
         return shell

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from husk._objects import native_base, write_entries
+from husk._objects import make_tuple, write_entries
 from husk._trace.dynamic import Dynamic, FreeDims
 from husk._trace.patches import TURN, patched
 from husk._trace.places import is_called_by_user
@@ -38,8 +38,7 @@ def install(snapshot: Snapshot, dynamic: Dynamic, symbols: Symbols) -> None:
         entries = node.given_entries = {**node.entries, **changes}
         if issubclass(node.cls, tuple):
             items = [value for key, value in entries.items() if key.kind == "item"]
-            base = tuple if node.cls is tuple else native_base(node.cls)
-            snapshot.set_stand_in(node, base.__new__(node.cls, items))
+            snapshot.set_stand_in(node, make_tuple(node.cls, items))
             changes = {key: value for key, value in entries.items() if key.kind != "item"}
         elif node.stand_in is not None:
             changes = entries

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy import functions
 
+from husk._objects import copy_bits
 from husk._trace import syntax
 from husk._trace.dynamic import FreeDims
 from husk._trace.ir import Value
@@ -61,9 +62,7 @@ class Symbols:
             fake = torch.empty_strided(
                 sizes or like.size(), strides or like.stride(), dtype=like.dtype, device=like.device
             )
-        torch._C._set_conj(fake, like.is_conj())
-        torch._C._set_neg(fake, like.is_neg())
-        return fake
+        return copy_bits(fake, like)
 
     def make_layout(self, tensor: torch.Tensor, free: FreeDims) -> tuple[list[Any], list[Any]]:
         """The sizes and strides of a stand-in. PyTorch treats 0 and 1 apart, so they stay fixed."""
