@@ -13,7 +13,7 @@ namespace husk::runtime {
 /// the inverse of `aten::_convert_weight_to_int4pack_for_cpu`, giving bytes;
 /// and
 ///
-///     husk::attend(Tensor query, Tensor keys, Tensor values, Tensor mask,
+///     husk::attend(Tensor query, Tensor keys, Tensor values, Tensor? mask,
 ///                  float? scale) -> Tensor
 ///
 /// PyTorch's attention, over the keys up to the last that `mask` lets count.
