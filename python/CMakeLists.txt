@@ -1,4 +1,5 @@
 Python_add_library(HuskPython MODULE WITH_SOABI
+  extension/Autograd.cpp
   extension/Calls.cpp
   extension/CallWatcher.cpp
   extension/Files.cpp

@@ -15,6 +15,7 @@ add_husk_library(HuskToCPU
   HuskToCPU/MultiplyKernel.cpp
   HuskToCPU/PrepareKernel.cpp
   HuskToCPU/RowsKernel.cpp
+  HuskToCPU/TransposedKernel.cpp
   LINK HuskConversionCommon HuskTargetCPU)
 
 add_husk_library(HuskToCUDA
@@ -28,4 +29,5 @@ add_husk_library(HuskToCUDA
   HuskToCUDA/PrepareKernel.cpp
   HuskToCUDA/Tile.cpp
   HuskToCUDA/TileProduct.cpp
+  HuskToCUDA/TransposedKernel.cpp
   LINK HuskConversionCommon HuskTargetCUDA)

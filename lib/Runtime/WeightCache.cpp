@@ -6,6 +6,8 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include <unordered_set>
+
 namespace husk::runtime {
 
 /// A weight is left unpacked after this many changes, unless it was used this
@@ -86,7 +88,36 @@ struct WeightCache::Shared {
   std::mutex mutex;
   std::unordered_map<std::string, int64_t> recipes;
   Map<std::weak_ptr<Slot>> slots;
+
+  /// Two recipes may give the same bytes, as a forward and a backward pass do
+  /// that each decode a weight in their own way. Then they share one copy.
+  std::shared_ptr<const PackedWeight> intern(PackedWeight weight);
+
+private:
+  /// Guards `copies` alone, since it is taken while a slot is locked.
+  std::mutex copiesMutex;
+  /// By a hash of their bytes.
+  std::unordered_map<size_t, std::weak_ptr<const PackedWeight>> copies;
 };
+
+std::shared_ptr<const PackedWeight>
+WeightCache::Shared::intern(PackedWeight weight) {
+  auto fresh = std::make_shared<const PackedWeight>(std::move(weight));
+  if (!fresh->bytes.defined())
+    return fresh;
+  size_t hash =
+      c10::hash_combine(hashContents(fresh->bytes),
+                        std::hash<c10::Device>()(fresh->bytes.device()));
+  std::scoped_lock lock(copiesMutex);
+  std::erase_if(copies, [](auto &entry) { return entry.second.expired(); });
+  std::shared_ptr<const PackedWeight> known = copies[hash].lock();
+  if (known && known->measurement == fresh->measurement &&
+      known->bytes.device() == fresh->bytes.device() &&
+      known->bytes.equal(fresh->bytes))
+    return known;
+  copies[hash] = fresh;
+  return fresh;
+}
 
 int64_t WeightCache::identifyRecipe(const std::string &description) {
   Shared &shared = Shared::get();
@@ -154,7 +185,7 @@ WeightCache::get(int64_t site, int64_t recipe,
   if (slot->numUses++ >= kRestingUses)
     slot->numChanges = 0;
   if (!slot->weight && slot->numChanges < kMaxChanges) {
-    slot->weight = std::make_shared<const PackedWeight>(pack());
+    slot->weight = Shared::get().intern(pack());
     needsStamps = true;
   }
   if (needsStamps) {
@@ -167,9 +198,11 @@ WeightCache::get(int64_t site, int64_t recipe,
 size_t WeightCache::getPackedBytes() {
   std::scoped_lock lock(mutex);
   size_t bytes = 0;
+  std::unordered_set<const PackedWeight *> counted;
   for (auto &[key, slot] : slots) {
     std::scoped_lock slotLock(slot->mutex);
-    if (slot->weight && slot->weight->bytes.defined())
+    if (slot->weight && slot->weight->bytes.defined() &&
+        counted.insert(slot->weight.get()).second)
       bytes += slot->weight->bytes.nbytes();
   }
   return bytes;

@@ -1,6 +1,7 @@
 // husk._C: the runtime and the guards, for Python. _C.pyi has the interface.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Autograd.h"
 #include "CallWatcher.h"
 #include "Calls.h"
 #include "Files.h"
@@ -147,6 +148,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("TORCH_VERSION") = HUSK_TORCH_VERSION;
   bindSimulator(module);
   bindRuntime(module);
+  bindAutograd(module);
   bindFiles(module);
   bindGuards(module);
   py::class_<CallWatcher>(module, "CallWatcher")

@@ -1,6 +1,8 @@
 """The state of PyTorch, apart from its arguments, that changes what a call does."""
 
-from typing import NamedTuple
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -56,3 +58,17 @@ def restore(before: Ambient) -> None:
     torch.set_autocast_dtype("cuda", before.cuda_autocast_dtype)
     if torch.get_default_dtype() != before.default_dtype:
         torch.set_default_dtype(before.default_dtype)
+
+
+@contextlib.contextmanager
+def hiding_saved_tensor_hooks() -> Iterator[bool]:
+    """Keeps what autograd saves from the caller's hooks, and says whether there are any."""
+    autograd: Any = torch._C._autograd
+    if not (torch.is_grad_enabled() and autograd._top_saved_tensors_default_hooks(False)):
+        yield False
+        return
+    was_hidden = autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        yield True
+    finally:
+        autograd._saved_tensors_hooks_set_tracing(was_hidden)

@@ -1,9 +1,10 @@
 """The programs compiled from one trace: one for each set of layouts that its weights have had."""
 
+import copy
 import dataclasses
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from husk._compiler import compile_module
 from husk._gpus import apply_devices
@@ -35,21 +36,32 @@ class Builds:
 
     def __init__(self, trace: Trace, options: Options, source_line: str) -> None:
         self._text, self._source_line = trace.text, source_line
-        self._options, refusal = apply_devices(
+        self._options, self._gpu_refusal = apply_devices(
             trace.gpus, dataclasses.replace(options, optimizes=trace.has_data)
         )
         self._specialized, self._has_data = trace.specialized, trace.has_data
+        self._weight_names = {name: facts.weight for name, facts in trace.facts.items()}
+        self._start()
+
+    def _start(self) -> None:
         self._build = self._compile(())
         self._builds: dict[Layouts, _Build] = {}
         #: All builds take and return the same.
         self.boundary = self._build.boundary
         products = self.boundary["products"]
-        self._weights = [trace.facts[product["source"][1]].weight for product in products]
+        self._weights = [self._weight_names[product["source"][1]] for product in products]
         #: Why the GPU gets no kernels, if it has any use for them.
-        self.refusal = refusal if products else None
-        reason = refusal if trace.has_data else "fake tensors have no values to pack"
+        self.refusal = self._gpu_refusal if products else None
+        reason = self._gpu_refusal if self._has_data else "fake tensors have no values to pack"
         if products and reason:
             self._build = self._compile((syntax.string(reason),) * len(products))
+
+    def make_backward(self, tangents: tuple[int, ...]) -> Self:
+        """The programs of the backward pass, for gradients of the outputs `tangents`."""
+        backward = copy.copy(self)
+        backward._options = dataclasses.replace(self._options, tangents=tangents)
+        backward._start()
+        return backward
 
     @property
     def uses_gpu(self) -> bool:

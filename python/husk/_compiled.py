@@ -36,6 +36,7 @@ class _WarnOnce:
 class Compiled:
     def __init__(self, target: Target, policy: Policy, options: Options) -> None:
         self._target, self._policy, self._options = target, policy, options
+        target.traces_backward = options.gradients == "compiled"
         self._place = spell(target.place)
         # Replaced and never changed, so a call can read it without the turn.
         self._entries: tuple[Guarded, ...] = ()
@@ -146,26 +147,31 @@ class Compiled:
                 return _EAGER
             _log.info("%s: tracing again, since %s", self._place, change)
 
-        traced = trace(self._target, arguments, self._policy, is_live=True)
-        if not traced.is_live:
-            with contextlib.suppress(UnsupportedError):
+        for policy in (self._policy, None):
+            # A checkpoint counts the saved tensors, so its first run must be like its second.
+            with _ambient.hiding_saved_tensor_hooks() as has_hooks:
+                traced = trace(self._target, arguments, policy, is_live=not has_hooks)
+            if traced.specialized:
+                _log.info("%s: sizes stay fixed, since %s", self._place, traced.specialized)
+            if traced.is_live:
+                return self._adopt(traced, ambient, arguments)
+            if traced.failure and not isinstance(traced.failure, UnsupportedError):
+                break
+            try:
                 self._warn_of_unfused(self._add(traced, ambient))
+            except UnsupportedError as error:
+                if traced.failure or not policy:
+                    self._give_up(traced, ambient, error)
             if (result := self._try(ambient, arguments, declined)) is not _MISS:
                 return result
-            traced = trace(self._target, arguments, None, is_live=True)
-        if traced.specialized:
-            _log.info("%s: sizes stay fixed, since %s", self._place, traced.specialized)
-        return self._adopt(traced, ambient, arguments)
+        return _EAGER
 
     def _adopt(self, traced: Trace, ambient: _ambient.Ambient, arguments: list[Any]) -> Any:
         """Adds an entry for a live trace, and gives the result of its call."""
         try:
-            if traced.failure:
-                raise traced.failure
             entry = self._add(traced, ambient)
         except UnsupportedError as error:
-            self._entries = (*self._entries, Fallback(traced, ambient))
-            self._fall_back(str(error), str(error))
+            self._give_up(traced, ambient, error)
             return traced.result
         self._warn_of_unfused(entry)
         # Where it is harmless, even the first result comes from the program, as later ones will.
@@ -175,6 +181,8 @@ class Compiled:
         return traced.result
 
     def _add(self, traced: Trace, ambient: _ambient.Ambient) -> Specialization:
+        if traced.failure:
+            raise traced.failure
         try:
             entry = Specialization(traced, ambient, self._options, self._place, self._warn)
             with contextlib.suppress(native.NotApplicable):
@@ -184,13 +192,18 @@ class Compiled:
         self._entries = (entry, *self._entries)
         return entry
 
+    def _give_up(self, traced: Trace, ambient: _ambient.Ambient, error: UnsupportedError) -> None:
+        self._entries = (*self._entries, Fallback(traced, ambient))
+        self._fall_back(str(error), str(error))
+
     def _warn_of_unfused(self, entry: Specialization) -> None:
         if entry.refusal:
             self._warn(f"{self._place}: the products run unfused, since {entry.refusal}")
         if slow := [p for p in entry.report().unfused if "gradient" in (p.reason or "")]:
+            cause = f"; {entry.undifferentiated}" * bool(entry.undifferentiated)
             self._warn(
                 f"{slow[0].source}: {len(slow)} of the products with quantized weights run "
-                "unfused, since they need gradients; for inference, use torch.no_grad()",
+                f"unfused: {slow[0].reason}{cause}",
                 "gradient",
             )
 

@@ -21,7 +21,9 @@ class Epilogue:
     def __init__(self, boundary: dict[str, Any], trace: Trace) -> None:
         rebuilds = {entry["name"]: entry for entry in boundary["rebuilds"]}
         mentioned = dict.fromkeys(map(tuple, _mentions(boundary)))
-        count = max((index + 1 for kind, index in mentioned if kind == "result"), default=0)
+        count = self._count = max(
+            (index + 1 for kind, index in mentioned if kind == "result"), default=0
+        )
         #: The names of the guarded objects that `run` must be given.
         self.objects = [n for kind, n in mentioned if kind == "object" and n not in rebuilds]
         texts = [text for kind, text in mentioned if kind == "literal"]
@@ -66,7 +68,7 @@ class Epilogue:
                 self._changes[place] = erased, stored
 
     def run(self, results: list[Any], objects: list[Any]) -> Any:
-        values = [*results, *objects, *self._literals]
+        values = [*results[: self._count], *objects, *self._literals]
         values += [None] * (self._size - len(values))
         for place, cls, data, device in self._objects:
             values[place] = _create(cls) if data is None else _wrap(cls, values[data], device)

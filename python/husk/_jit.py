@@ -32,7 +32,7 @@ class JitFunction(Opaque):
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self._options = options
-        target = Target.around(_call, _name_arguments, _locate(function))
+        target = Target(_call, _name_arguments, _locate(function))
         self._compiled = Compiled(target, History(), options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

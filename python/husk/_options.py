@@ -7,12 +7,14 @@ from typing import Any, Self
 from husk.errors import HuskError
 
 PRECISIONS = ("default", "exact", "fast")
+GRADIENTS = ("compiled", "eager")
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     precision: str = "default"
     cpu: str = "native"
+    gradients: str = "compiled"
     # The rest is not among the user's `options`.
     #: The architecture of the GPU. Empty for that of the tensors.
     gpu: str = ""
@@ -26,10 +28,12 @@ class Options:
     freezes: bool = False
     #: Whether calls are replayed as CUDA graphs.
     captures: bool = False
+    #: For a backward pass, the outputs that have got a gradient.
+    tangents: tuple[int, ...] = ()
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None) -> Self:
-        known = ["precision", "cpu"]
+        known = ["precision", "cpu", "gradients"]
         for name, value in (options or {}).items():
             if name not in known:
                 raise HuskError(f"unknown option {name!r}; the options are {_join(known)}")
@@ -39,6 +43,10 @@ class Options:
         if parsed.precision not in PRECISIONS:
             raise HuskError(
                 f"unknown precision {parsed.precision!r}; the precisions are {_join(PRECISIONS)}"
+            )
+        if parsed.gradients not in GRADIENTS:
+            raise HuskError(
+                f"the option 'gradients' takes one of {_join(GRADIENTS)}, not {parsed.gradients!r}"
             )
         if ":" in parsed.cpu:
             raise HuskError(
@@ -51,6 +59,7 @@ class Options:
         """The same options as husk-compile takes them."""
         flags = [f"--precision={self.precision}", f"--cpu={self.cpu}"]
         flags += [f"--gpu={self.gpu}"] * bool(self.gpu) + ["--move-to-gpu"] * self.moves_to_gpu
+        flags += [f"--tangents={number}" for number in self.tangents]
         flags += ["--fuse=false"] * (not self.fuses)
         return flags + ["--optimize=false"] * (not self.optimizes) + ["--freeze"] * self.freezes
 

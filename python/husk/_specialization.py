@@ -9,6 +9,7 @@ import torch
 from husk import _ambient
 from husk._builds import Builds
 from husk._epilogue import Epilogue
+from husk._gradients import Gradients, Run
 from husk._graphs import Graphs
 from husk._native import native
 from husk._options import Options
@@ -74,7 +75,7 @@ class Specialization(Guarded):
         builds = self._builds = Builds(trace, options, source_line)
         self.refusal = builds.refusal
         self.reads_values = bool(builds.boundary["value_guards"])
-        self._run: Callable[[native.Executable, list[Any]], list[Any]] = native.Executable.run
+        self._run: Run = native.Executable.run
         if options.captures and builds.uses_gpu:
             self._run = Graphs(
                 builds.boundary["capture"],
@@ -89,14 +90,22 @@ class Specialization(Guarded):
             for position, name in enumerate(self._sources)
             if has_dispatch(trace.facts[name].cls) and native.has_data(trace.objects[name])
         ]
+        self.undifferentiated = trace.undifferentiated
+        self._gradients, trained = None, []
+        if traced := trace.differentiation:
+            self._gradients, trained = Gradients(builds, traced, source_line, warn), traced.inputs
         names = [ARGUMENTS, *builds.boundary["guards"]]
-        super().__init__(trace, ambient, names, self._sources + self._epilogue.objects)
+        super().__init__(trace, ambient, names, self._sources + self._epilogue.objects + trained)
 
     def run(self, objects: list[Any], driver: native.SimulatedDriver | None = None) -> Any:
         """Takes what `match` gave. Raises `NotApplicable` if a guard on sizes or values fails."""
         run = functools.partial(native.Executable.run, driver=driver) if driver else self._run
-        results = self._builds.call(run, self.find_inputs(objects))
-        return self._epilogue.run(results, objects[len(self._sources) :])
+        inputs, end = self.find_inputs(objects), len(self._sources) + len(self._epilogue.objects)
+        if self._gradients:
+            results = self._gradients.call(run, inputs, objects[end:])
+        else:
+            results = self._builds.call(run, inputs)
+        return self._epilogue.run(results, objects[len(self._sources) : end])
 
     def find_inputs(self, objects: list[Any]) -> list[Any]:
         """What the program takes, from what `match` gave."""

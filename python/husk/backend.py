@@ -1,20 +1,24 @@
 """The `torch.compile` backend."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch.utils.checkpoint import checkpoint
 
 from husk._compiled import Compiled
 from husk._libraries import is_users
 from husk._objects import Key
 from husk._options import Options
 from husk._trace import Dynamic, FreeDims, Policy, Snapshot, Target
+from husk._trace.patches import TURN, patched
 from husk._trace.places import Place
 from husk.errors import HuskError
 
@@ -56,9 +60,10 @@ def compile_graph(
 
     target = Target(
         lambda arguments: graph(*arguments[: len(inputs)]),
-        functools.partial(_interpret, graph),
         lambda arguments: [*(node.name for node in inputs), "the graph's constants"],
         next(filter(None, map(_find_place, graph.graph.nodes)), _NOWHERE),
+        lambda arguments: fx.Interpreter(graph).run(*arguments),
+        _interpreting,
     )
     compiled = Compiled(target, _DynamosChoice(tensors, integers), parsed)
     constants = _find_constants(graph)
@@ -110,19 +115,31 @@ def _find_place(node: fx.Node) -> Place | None:
     return (frames[-1][0], int(frames[-1][1])) if frames else None
 
 
-def _interpret(
-    graph: fx.GraphModule, arguments: list[Any], move_to: Callable[[Place], None]
-) -> Any:
-    """Runs a graph, and tells the tracer which of the user's lines each node came from.
+@contextlib.contextmanager
+def _interpreting(move_to: Callable[[Place], None]) -> Iterator[None]:
+    """Tells the tracer which of the user's lines each node came from, also in the graphs of an
+    `autograd.Function`. The real `Interpreter.run` would start the thread of a progress bar."""
+    original = fx.Interpreter.run
 
-    `Interpreter.run` would start the thread of a progress bar.
-    """
-    interpreter, result = fx.Interpreter(graph), None
-    interpreter.args_iter = iter(arguments)
-    for node in graph.graph.nodes:
-        if place := _find_place(node):
-            move_to(place)
-        result = interpreter.env[node] = interpreter.run_node(node)
-        for dead in interpreter.user_to_last_uses.get(node, ()):
-            del interpreter.env[dead]
-    return result
+    def run(interpreter: fx.Interpreter, /, *arguments: Any, **options: Any) -> Any:
+        if options or not TURN.is_mine:
+            return original(interpreter, *arguments, **options)
+        interpreter.env, interpreter.args_iter, result = {}, iter(arguments), None
+        for node in interpreter.graph.nodes:
+            if place := _find_place(node):
+                move_to(place)
+            result = interpreter.env[node] = _run_node(interpreter, node)
+            for dead in interpreter.user_to_last_uses.get(node, ()):
+                del interpreter.env[dead]
+        return result
+
+    with patched(fx.Interpreter, {"run": run}):
+        yield
+
+
+def _run_node(interpreter: fx.Interpreter, node: fx.Node) -> Any:
+    if node.target is not tag_activation_checkpoint:
+        return interpreter.run_node(node)
+    # Dynamo's own checkpoint comes with dispatch modes that are meant for AOTAutograd.
+    (body, *arguments), _ = interpreter.fetch_args_kwargs_from_env(node)
+    return checkpoint(fx.Interpreter(body).run, *arguments, use_reentrant=False)

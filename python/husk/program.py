@@ -50,9 +50,7 @@ class Program:
             positional, keywords = signature.unflatten(arguments[:count])
             return arguments[count](*positional, **keywords)
 
-        target = Target.around(
-            call, lambda _: [*signature.labels, ""], find_place() or ("<husk>", 0)
-        )
+        target = Target(call, lambda _: [*signature.labels, ""], find_place() or ("<husk>", 0))
         target.is_for_gpu = options.moves_to_gpu
         self._options = options
         self._compiled = Compiled(target, signature, options)
@@ -61,27 +59,28 @@ class Program:
         self._example = self._compiled.specialize([*arguments, model])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._compiled, args, kwargs)
-
-    def _simulate(
-        self, driver: native.SimulatedDriver, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        if not self._options.gpu:
-            raise HuskError("only a program that was exported for a CUDA target can be simulated")
-        return self._call(lambda given: self._compiled.simulate(given, driver), args, kwargs)
-
-    def _call(
-        self, run: Callable[[list[Any]], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        arguments = self._signature.flatten(args, kwargs)
-        self._signature.check(arguments)
+        arguments = self._flatten(args, kwargs)
         if _needs_gradient(arguments):
             raise HuskError(
                 "an argument requires a gradient, and an exported program computes none; call it "
                 'under torch.no_grad(), or use torch.compile(backend="husk")'
             )
         with torch.no_grad():
-            return run([*arguments, self._model])
+            return self._compiled([*arguments, self._model])
+
+    def _simulate(
+        self, driver: native.SimulatedDriver, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if not self._options.gpu:
+            raise HuskError("only a program that was exported for a CUDA target can be simulated")
+        arguments = self._flatten(args, kwargs)
+        with torch.set_grad_enabled(_needs_gradient(arguments)):
+            return self._compiled.simulate([*arguments, self._model], driver)
+
+    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        arguments = self._signature.flatten(args, kwargs)
+        self._signature.check(arguments)
+        return arguments
 
     def mlir(self, stage: str) -> str:
         """The program for the example, as text that `husk-opt` parses.

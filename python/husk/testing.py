@@ -61,7 +61,8 @@ class Launch(Profile):
 def simulate(program: Runnable, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a program that was exported for a CUDA target, with CPU tensors.
 
-    Its PTX runs in the simulator, and its other ops through PyTorch on the CPU.
+    Its PTX runs in the simulator, and its other ops through PyTorch on the CPU. If an argument
+    requires a gradient, the backward pass runs in the same way.
     """
     return profile(program, *args, **kwargs)[0]
 

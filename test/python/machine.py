@@ -18,7 +18,12 @@ EXIT, MAP, READ, CALL, WRITE = range(5)
 #: A multiple of every system's page size.
 PAGE = 1 << 16
 DTYPES = {"i32": torch.int32, "f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
-ARITHMETIC = {"arith.muli": operator.mul, "arith.maxsi": max, "arith.floordivsi": operator.floordiv}
+ARITHMETIC = {
+    "arith.addi": operator.add,
+    "arith.muli": operator.mul,
+    "arith.maxsi": max,
+    "arith.floordivsi": operator.floordiv,
+}
 
 
 def build_launcher(architecture, folder):

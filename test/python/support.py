@@ -129,7 +129,8 @@ def exact_product(layer, x):
 
 def error_in_norm(actual, expected):
     assert actual.shape == expected.shape
-    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+    difference = (actual.double() - expected.double()).norm()
+    return float(difference and difference / expected.double().norm())
 
 
 def assert_accurate(actual, layer, x):

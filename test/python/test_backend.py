@@ -95,20 +95,6 @@ def test_autocast():
             torch.testing.assert_close(fast(x), layer(x), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["torchao_int4", "torchao_int8", "gptq_int4", "int8_function"])
-def test_gradients(name):
-    model, x = nn.Sequential(nn.Linear(8, 256), quantized_linear(name)), torch.randn(3, 8)
-
-    def gradients(function):
-        return torch.autograd.grad(function(x).square().sum(), list(model[0].parameters()))
-
-    fast = torch.compile(model, backend="husk")
-    with torch.enable_grad(), pytest.warns(husk.HuskWarning, match="gradient") as caught:
-        for _ in range(2):
-            torch.testing.assert_close(gradients(fast), gradients(model))
-    assert len([w for w in caught if w.category is husk.HuskWarning]) == 1
-
-
 def test_fallback_warns_once_with_the_cause():
     def function(x):
         return x[x > 0].sum()

@@ -7,6 +7,7 @@ import torch
 
 import husk
 from cuda_formats import BF16, F16, F32, FP4, LAYOUTS, Coded, edited_ptx
+from husk._native import native
 from husk.testing import SimulationError, profile, simulate
 from libraries import LIBRARIES, quantized
 from random_formats import RandomFormat
@@ -227,3 +228,39 @@ def test_a_broken_swizzle_is_caught():
     without = r"xor\.b32\s+(%\w+), (%\w+), %\w+;", r"mov.b32 \1, \2;"
     with pytest.warns(husk.HuskWarning, match="differs from the unfused"):
         run_edited(*without, count=1)
+
+
+def simulate_gradient(program, tangent, inputs):
+    """The gradient of the input, and the kernels that gave it."""
+    x = torch.zeros(len(tangent), inputs, dtype=tangent.dtype, requires_grad=True)
+    driver = native.SimulatedDriver(0)
+    with torch.enable_grad():
+        result = program._simulate(driver, (x,), {})
+    before = len(driver.records())
+    return torch.autograd.grad(result, x, tangent)[0], driver.records()[before:]
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_transposed_products(name):
+    model, program = export_coded((165, 141), *LAYOUTS[name])
+    for rows in (3, 70, 130):
+        tangent = torch.randn(rows, 165, dtype=model.dtype)
+        actual, launches = simulate_gradient(program, tangent, 141)
+        exact = tangent.double() @ model.dequantize().double()
+        assert error_in_norm(actual, exact) <= BOUNDS[model.dtype]
+        kernel, _, counts = launches[-1]
+        assert kernel.startswith(("transposed", "decode") if rows > 32 else "transposed")
+        assert model.dtype == F32 or not sum(row[-1] for row in counts), "bank conflicts"
+
+
+@pytest.mark.parametrize("name", ["nf4_bfloat16", "int8", "quanto_int4"])
+def test_gradients_of_libraries(name):
+    quantize, dtype, _ = LIBRARIES[name]
+    model = quantized(quantize, dtype).requires_grad_(False)
+    program, x = export(model, 256, dtype), torch.randn(5, 256, dtype=dtype, requires_grad=True)
+    with torch.enable_grad():
+        actual, expected = (
+            torch.autograd.grad(result.square().sum(), x)[0]
+            for result in (simulate(program, x), model(x))
+        )
+    assert_close(actual, expected)

@@ -1,9 +1,11 @@
 """Runs the examples in the manual."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 from support import husk_opt
 
@@ -29,3 +31,10 @@ def test_hand_written_ir():
     assert (
         "'Amplifier' object has no attribute 'outpt'" in husk_opt(misspelt, "--husk-desugar").stderr
     )
+
+
+def test_lora_follows_eager(capsys):
+    with torch.enable_grad():
+        runpy.run_path(str(ROOT / "docs/examples/lora_nf4.py"), run_name="__main__")
+    first, last, percent = map(float, re.findall(r"\d+\.\d+", capsys.readouterr().out))
+    assert last < first - 0.1 and percent < 1

@@ -14,11 +14,13 @@ import torch
 import torch.nn.functional as F
 
 import husk
+from husk._options import Options
 from husk._tools import find_tool
 from machine import Machine, build_launcher, rewrite_for_avx2, to_bytes
-from support import BOUNDS, PROCESSORS, error_in_norm, host_has
+from support import ANY_ROWS, BOUNDS, PROCESSORS, error_in_norm, host_has
 
 OUTPUTS, INPUTS = 37, 301
+BACKWARD = "--tangents=0"
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 TYPES = {"i8": torch.int8, "ui8": torch.uint8, "bf16": BF16, "f16": F16, "f32": F32}
 
@@ -148,23 +150,34 @@ def trace(dtype):
     return husk.export(model, example, dynamic_shapes=(rows, rows, None, None)).mlir("traced")
 
 
+@functools.cache
+def trace_gradient(dtype):
+    """A product, its backward pass, and the layout of that."""
+    x = torch.zeros(2, INPUTS, dtype=dtype, requires_grad=True)
+    codes = torch.zeros(OUTPUTS, INPUTS, dtype=torch.int8)
+    with torch.enable_grad():
+        arguments = (x, codes), {}, (*ANY_ROWS, None), Options()
+        return husk.Program(lambda x, c: F.linear(x, c.to(dtype)), *arguments).mlir("traced")
+
+
 def run_compiler(text, *flags):
     return subprocess.check_output([find_tool("husk-compile"), *flags], input=text.encode())
 
 
 def compile_for(cpu, case, *flags):
     layout, dtype, precision = CASES[case]
-    text = re.sub(r"#husk\.layout<.*?>", str(layout), trace(dtype))
+    traced = (trace_gradient if BACKWARD in flags else trace)(dtype)
+    text = re.sub(r"#husk\.layout<.*?>", str(layout), traced)
     return run_compiler(text, f"--cpu={cpu}", f"--precision={precision}", *flags)
 
 
-def compile_for_host(cpu, case):
+def compile_for_host(cpu, case, *flags):
     """Where this machine lacks the instructions of `cpu`, others stand in for them."""
     if cpu in FOREIGN or host_has(*PROCESSORS[cpu]):
-        return compile_for(cpu, case)
+        return compile_for(cpu, case, *flags)
     if not host_has(*PROCESSORS["haswell"]):
         pytest.skip(f"this machine can't run code for {cpu}")
-    kernels = compile_for(cpu, case, "--emit=kernels").decode()
+    kernels = compile_for(cpu, case, *flags, "--emit=kernels").decode()
     return run_compiler(rewrite_for_avx2(kernels), "--cpu=haswell")
 
 
@@ -196,6 +209,20 @@ def test_between_guard_pages(cpu, case, launcher_for):
         assert not len(exact) or error_in_norm(actual, exact) <= BOUNDS[dtype] * (
             1 + ("fast" in case)
         )
+
+
+@pytest.mark.parametrize(("cpu", "case"), COMBINATIONS)
+def test_transposed_between_guard_pages(cpu, case, launcher_for):
+    layout, dtype, _ = CASES[case]
+    machine, expected = Machine(compile_for_host(cpu, case, BACKWARD)), []
+    packed, dense = layout.make_weight()
+    for number, rows in enumerate((1, 1, 13, 13, 400)):
+        tangent = torch.randn(rows, OUTPUTS).to(dtype)
+        machine.call(rows, packed, [tangent], at_end=number % 2 == 0)
+        expected.append(tangent.double() @ dense)
+    launcher = launcher_for("aarch64" if cpu in FOREIGN else platform.machine())
+    for actual, exact in zip(machine.run(launcher), expected, strict=True):
+        assert error_in_norm(actual, exact) <= BOUNDS[dtype]
 
 
 def test_the_guard_pages_catch_a_read_past_the_end(launcher_for):

@@ -1,5 +1,6 @@
 """NVIDIA's assembler takes every kind of kernel, for every architecture, and spills nothing."""
 
+import json
 import os
 import re
 import subprocess
@@ -12,10 +13,13 @@ import torch
 
 import husk
 from cuda_formats import LAYOUTS, Coded
+from husk._options import Options
+from husk._tools import find_tool
 from support import ANY_ROWS
 
 PTXAS = Path(sys.executable).with_name("ptxas")
 ARCHITECTURES = ("sm_80", "sm_89", "sm_90", "sm_120")
+NO_SPILLS = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 #: It takes a split of K, and an input that has to be prepared.
 SHAPE = 40, 1001
 
@@ -36,7 +40,7 @@ def assert_no_spills(model, args, kinds, architectures=ARCHITECTURES):
     with ThreadPoolExecutor() as pool:
         for done in pool.map(assemble, *zip(*jobs, strict=True)):
             assert done.returncode == 0, done.stderr
-            assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in done.stderr
+            assert NO_SPILLS in done.stderr
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -49,6 +53,18 @@ def test_layouts(name):
     turn = ARCHITECTURES[list(LAYOUTS).index(name) % len(ARCHITECTURES)]
     chosen = ARCHITECTURES if takes_all else [turn]
     assert_no_spills(lambda x, indices: (model(x), model(indices)), args, kinds, chosen)
+
+
+@pytest.mark.parametrize("name", list(LAYOUTS)[::2])
+def test_transposed_products(name):
+    model, architecture = Coded(SHAPE, *LAYOUTS[name]), ARCHITECTURES[len(name) % 4]
+    x = torch.zeros(2, SHAPE[1], dtype=model.dtype, requires_grad=True)
+    with torch.enable_grad():
+        traced = husk.Program(model, (x,), {}, None, Options()).mlir("traced")
+    flags = ["--emit=assembly", "--move-to-gpu", f"--gpu={architecture}", "--tangents=0"]
+    kernels = subprocess.check_output([find_tool("husk-compile"), *flags], input=traced.encode())
+    done = assemble(architecture, json.loads(kernels)[f"transposed_{name}"])
+    assert done.returncode == 0 and NO_SPILLS in done.stderr, done.stderr
 
 
 def test_integer_products():

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import torch
 
-from bench import decoding, kernels, saved, state
+from bench import decoding, kernels, lora, saved, state
 
 SUITES = {
     "model": decoding.run,
     "kernels": kernels.run,
     "saved": saved.run,
     "large": saved.run_large,
+    "lora": lora.run,
     "state": state.run,
 }
 

@@ -1,7 +1,6 @@
 """Saving and loading a state dictionary of 1 GB, beside safetensors."""
 
 import functools
-import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,12 +10,7 @@ import safetensors.torch
 import torch
 
 import husk
-from bench.timing import print_goal, print_table, side_by_side
-
-
-def read_memory(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(found[1]) * 1024 if found else 0
+from bench.timing import print_goal, print_table, read_memory, side_by_side
 
 
 def measure_peak(function: Callable[[], object]) -> int:

@@ -1,8 +1,10 @@
 """Times several functions side by side, and prints the results."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 
 def time_once(function: Callable[[], object]) -> float:
@@ -37,3 +39,8 @@ def print_goal(
     is_met = (least is None or value >= least) and (most is None or value <= most)
     goal = f"at least {least:.3g}" if least is not None else f"at most {most:.3g}"
     print(f"  {name}: {value:.3g} (goal: {goal}; {'met' if is_met else 'MISSED'})", flush=True)
+
+
+def read_memory(field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[1]) * 1024 if found else 0

@@ -64,6 +64,10 @@ struct Options {
   cl::opt<bool> moveToGPU{
       "move-to-gpu", cl::desc("Compute on a GPU what was traced on the CPU"),
       cl::cat(category)};
+  cl::list<unsigned> tangents{
+      "tangents", cl::CommaSeparated, cl::value_desc("outputs"),
+      cl::desc("Compile the backward pass, for gradients of these outputs"),
+      cl::cat(category)};
 };
 
 } // namespace
@@ -74,6 +78,9 @@ static LogicalResult runPasses(ModuleOp module, const Options &options) {
     return failure();
   applyDefaultTimingPassManagerCLOptions(manager);
   husk::buildDesugarPipeline(manager);
+  if (options.emit >= Stage::Fused)
+    manager.addPass(husk::createSplitBackwardPass(
+        {.tangents = llvm::to_vector_of<unsigned>(options.tangents)}));
   if (options.moveToGPU)
     manager.addPass(husk::createMoveToGPUPass());
   if (options.emit < Stage::Fused || !options.fuse)

@@ -17,6 +17,10 @@ struct WeightUse {
   TensorType getType() const {
     return llvm::cast<TensorType>(op->getResult(0).getType());
   }
+  bool isTransposed() const {
+    auto product = llvm::dyn_cast<DequantMatmulOp>(op);
+    return product && product.getTransposed();
+  }
   /// The type of a product's input, and of a lookup's result.
   mlir::Type getActivation() const;
   /// The sizes of the result but the last, which are also the input's.

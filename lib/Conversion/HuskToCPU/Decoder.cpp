@@ -35,8 +35,8 @@ std::pair<Expr, Expr> Blocks::getColumns(Expr block) const {
 
 Decoder::Decoder(KernelBuilder &b, const KernelSpec &spec, const Blocks &blocks,
                  Expr weight)
-    : b(b), layout(spec.layout), unit(spec.unit), blocks(blocks),
-      weight(weight) {
+    : b(b), layout(spec.layout), unit(spec.unit), activation(spec.activation),
+      blocks(blocks), weight(weight) {
   Expr vectorBytes = blocks.columns.ceilDiv(kCacheLine / 4) * kCacheLine;
   factorsStart = vectorBytes * layout.hasOrder + layout.getOrderStart();
   panelsStart = vectorBytes * layout.hasFactors + factorsStart;
@@ -103,6 +103,19 @@ Expr Decoder::loadOrder(Expr first, int64_t count, Expr valid) {
 Expr Decoder::loadFactors(Expr first, int64_t count, Expr valid) {
   return b.load(b.view(weight, factorsStart, blocks.columns, b.getF32Type()),
                 first, count, valid);
+}
+
+void Decoder::storeStep(Expr floats, Expr output, Expr rowStart, Expr first,
+                        Expr valid) {
+  constexpr int64_t kCount = PackedLayout::kStepColumns;
+  if (layout.hasFactors)
+    floats = floats * loadFactors(first, kCount, valid);
+  Expr values = b.narrow(floats, activation);
+  if (!layout.hasOrder)
+    return b.store(values, output, rowStart + first, valid);
+  Expr order = loadOrder(first, kCount, valid);
+  vector::ScatterOp::create(b, Type(), output, ValueRange{rowStart}, order,
+                            b.mask(kCount, valid), values);
 }
 
 Expr Decoder::loadPlaneBytes(const Strip &strip, Plane plane) {

@@ -56,6 +56,10 @@ public:
   /// and their factors. Both are zero from `valid` on.
   Expr loadOrder(Expr first, int64_t count, Expr valid);
   Expr loadFactors(Expr first, int64_t count, Expr valid);
+  /// Writes `floats`, one for each stored column of a step, to the places of
+  /// their input columns in a row of `output`, with their factors applied.
+  void storeStep(Expr floats, Expr output, Expr rowStart, Expr first,
+                 Expr valid);
 
 private:
   Expr loadCodes(const Strip &strip, Expr step, int64_t column);
@@ -72,6 +76,7 @@ private:
   KernelBuilder &b;
   const PackedLayout &layout;
   const VectorUnit &unit;
+  mlir::Type activation;
   const Blocks &blocks;
   Expr weight, factorsStart, panelsStart, panelBytes;
   /// The table as floats; each byte of its entries, lowest first; and the same

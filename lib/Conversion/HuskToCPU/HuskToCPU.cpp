@@ -57,6 +57,13 @@ private:
   Value prepare(Value input, Value rows, PackOp pack, KernelSpec spec);
   LaunchOp multiply(DequantMatmulOp op, Value rows, Value result, PackOp pack,
                     KernelSpec spec);
+  LaunchOp multiplyTransposed(Value input, Value rows, Value result,
+                              PackOp pack, KernelSpec spec);
+  Value divideUp(Value count, int64_t size) {
+    return b.createOrFold<arith::FloorDivSIOp>(
+        b.createOrFold<arith::AddIOp>(count, constant(size - 1)),
+        constant(size));
+  }
   Value constant(int64_t value) {
     return arith::ConstantIntOp::create(b, value, 64);
   }
@@ -136,6 +143,39 @@ LaunchOp Lowering::multiply(DequantMatmulOp op, Value rows, Value result,
       ValueRange{scratch, pack, bias}, result);
 }
 
+LaunchOp Lowering::multiplyTransposed(Value input, Value rows, Value result,
+                                      PackOp pack, KernelSpec spec) {
+  using Tiling = TransposedTiling;
+  int64_t inputs = pack.getType().getRows(),
+          columns = pack.getType().getColumns();
+  int64_t tileRows = Tiling(spec.unit).tileRows;
+  int64_t tileSize = tileRows * llvm::alignTo(inputs, PackedLayout::kPanelRows);
+  // It multiplies in floats at any precision, and tiles suit any layout.
+  spec.precision = Precision::Default;
+  KernelSpec anyLayout = spec;
+  anyLayout.layout = {};
+
+  Value numTiles = divideUp(rows, tileRows);
+  Value tiles = AllocOp::create(
+      b, husk::TensorType::get(ShapedType::kDynamic, b.getF32Type()),
+      b.createOrFold<arith::MulIOp>(numTiles, constant(tileSize)));
+  LaunchOp::create(b, getKernel("tile_", generateTileKernel, anyLayout),
+                   numTiles, constant(ceilDiv(kPrepareGrain, tileSize)),
+                   ValueRange{rows, constant(inputs)}, input, tiles);
+
+  const PackedLayout &layout = spec.layout;
+  int64_t stored = layout.getNumGroups(columns) *
+                   layout.getBlocksPerGroup(columns) * layout.getBlockColumns();
+  Value tasks = b.createOrFold<arith::MulIOp>(
+      divideUp(numTiles, Tiling::kTaskTiles),
+      constant(ceilDiv(stored, Tiling::kTaskColumns)));
+  return LaunchOp::create(
+      b, getKernel("transposed_", generateTransposedKernel, spec), tasks,
+      constant(kMultiplyGrain / (tileSize * Tiling::kTaskColumns)),
+      ValueRange{rows, constant(inputs), constant(columns)},
+      ValueRange{tiles, pack}, result);
+}
+
 void Lowering::lower(const WeightUse &use, const KernelSpec &spec) {
   auto [op, pack] = use;
   b.setInsertionPoint(op);
@@ -148,7 +188,9 @@ void Lowering::lower(const WeightUse &use, const KernelSpec &spec) {
   Value result = AllocOp::create(b, use.getType(), dynamicSizes);
 
   LaunchOp launch;
-  if (auto product = dyn_cast<DequantMatmulOp>(op)) {
+  if (use.isTransposed()) {
+    launch = multiplyTransposed(use.getInput(), rows, result, pack, spec);
+  } else if (auto product = dyn_cast<DequantMatmulOp>(op)) {
     launch = multiply(product, rows, result, pack, spec);
   } else {
     int64_t columns = pack.getType().getColumns();

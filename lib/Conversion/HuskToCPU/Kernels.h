@@ -89,6 +89,28 @@ struct Epilogue {
 void generateMultiplyKernel(mlir::ModuleOp module, llvm::StringRef name,
                             const KernelSpec &spec);
 
+/// How a transposed product is cut up. Its input is first copied into tiles:
+/// for each panel of the weight, `tileRows` runs of floats, padded with zeros.
+struct TransposedTiling {
+  /// A task has this many stored columns of the weight, and tiles of the input.
+  static constexpr int64_t kTaskColumns = 32, kTaskTiles = 32;
+
+  /// Two registers of sums for each row leave enough for the operands.
+  explicit TransposedTiling(const VectorUnit &unit)
+      : tileRows(unit.registers * 3 / 8) {}
+
+  int64_t tileRows;
+};
+
+/// Adds the kernel `(first tile, end tile, M, N, input, tiles)`.
+void generateTileKernel(mlir::ModuleOp module, llvm::StringRef name,
+                        const KernelSpec &spec);
+
+/// Adds the kernel `(first task, end task, M, N, K, tiles, weight, output)`,
+/// whose output is M by K.
+void generateTransposedKernel(mlir::ModuleOp module, llvm::StringRef name,
+                              const KernelSpec &spec);
+
 /// Adds the kernel `(first index, end index, N, K, indices, weight, output)`,
 /// which writes rows of the weight as `spec.activation`.
 void generateRowsKernel(mlir::ModuleOp module, llvm::StringRef name,

@@ -2,7 +2,6 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Decoder.h"
-#include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 using namespace mlir;
 using namespace husk;
@@ -40,16 +39,6 @@ void husk::generateRowsKernel(ModuleOp module, StringRef name,
   Decoder decoder(b, spec, blocks, b.argument(5));
   Expr buffer = b.allocate(PackedLayout::kStepCodes);
 
-  auto store = [&](Expr floats, Expr rowStart, Expr column, Expr valid) {
-    if (layout.hasFactors)
-      floats = floats * decoder.loadFactors(column, kStepColumns, valid);
-    Expr values = b.narrow(floats, spec.activation);
-    if (!layout.hasOrder)
-      return b.store(values, output, rowStart + column, valid);
-    Expr order = decoder.loadOrder(column, kStepColumns, valid);
-    vector::ScatterOp::create(b, Type(), output, ValueRange{rowStart}, order,
-                              b.mask(kStepColumns, valid), values);
-  };
   b.loop(b.argument(0), b.argument(1), 1, [&](Expr position) {
     Expr row = b.load(b.argument(4), position).convert(b.getIndexType());
     row = b.select(row < zero, row + numRows, row).max(zero).min(numRows + -1);
@@ -59,9 +48,10 @@ void husk::generateRowsKernel(ModuleOp module, StringRef name,
       int64_t numSteps = layout.getBlockColumns() / kStepColumns;
       b.loop(zero, b.index(numSteps), 1, [&](Expr step) {
         Expr column = range.first + step * kStepColumns;
-        store(decodeStep(b, decoder, strips, step, row & (kPanelRows - 1),
-                         buffer),
-              position * blocks.columns, column, range.second - column);
+        decoder.storeStep(decodeStep(b, decoder, strips, step,
+                                     row & (kPanelRows - 1), buffer),
+                          output, position * blocks.columns, column,
+                          range.second - column);
       });
     });
   });

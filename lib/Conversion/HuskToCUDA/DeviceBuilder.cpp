@@ -106,12 +106,14 @@ static Exprs takeFour(DeviceBuilder &b, Value four) {
   });
 }
 
-Exprs DeviceBuilder::loadMatrices(Expr row) {
-  return takeFour(
-      *this, NVVM::LdMatrixOp::create(*this, getFour(getI32Type()), row,
-                                      /*num=*/4, NVVM::MMALayout::row,
-                                      getAttr<NVVM::LdStMatrixShapeAttr>(8, 8),
-                                      NVVM::LdStMatrixEltType::B16));
+Exprs DeviceBuilder::loadMatrices(Expr row, bool transposes) {
+  return takeFour(*this,
+                  NVVM::LdMatrixOp::create(
+                      *this, getFour(getI32Type()), row,
+                      /*num=*/4,
+                      transposes ? NVVM::MMALayout::col : NVVM::MMALayout::row,
+                      getAttr<NVVM::LdStMatrixShapeAttr>(8, 8),
+                      NVVM::LdStMatrixEltType::B16));
 }
 
 Exprs DeviceBuilder::multiplyMatrices(Type type, ArrayRef<Expr> a,

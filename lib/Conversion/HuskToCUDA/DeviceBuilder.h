@@ -56,7 +56,7 @@ public:
   void synchronize();
 
   /// Four 8 x 8 matrices of 16-bit elements. Each lane points to one row.
-  Exprs loadMatrices(Expr row);
+  Exprs loadMatrices(Expr row, bool transposes = false);
   /// `sums + a * b` for 16 x 16 by 16 x 8 elements of `type`, whose pairs are
   /// i32. The sums are f32.
   Exprs multiplyMatrices(mlir::Type type, llvm::ArrayRef<Expr> a,

@@ -75,6 +75,27 @@ TensorValue HostFunction::prepare(Type element) {
   return prepared;
 }
 
+TensorValue HostFunction::decode(int64_t width) {
+  int64_t padded = ceilDiv(outputs, Layout::kLaneRows) * Layout::kLaneRows;
+  TensorValue dense = AllocOp::create(
+      b,
+      input.getType().getDense({padded, tiles * Layout::kTileColumns},
+                               spec.activation),
+      ValueRange());
+  mainKernel = launch("decode_" + suffix, generateDecodeKernel,
+                      {size(ceilDiv(outputs, kBlockRows)), size(tiles)},
+                      {size(outputs), size(tiles)}, weight, dense);
+  return b.narrow(b.narrow(dense, 0, outputs), 1, width);
+}
+
+Value HostFunction::countRowTiles(Tier tier) {
+  auto constant = [&](int64_t value) {
+    return arith::ConstantIntOp::create(b, value, 64);
+  };
+  Value last = arith::AddIOp::create(b, rows, constant(tier.tileRows - 1));
+  return arith::FloorDivSIOp::create(b, last, constant(tier.tileRows));
+}
+
 void HostFunction::finish(StringRef name, Value result) {
   func::ReturnOp::create(b, result);
   function->setSymName(name);
@@ -109,15 +130,9 @@ void HostFunction::multiply(Tier tier, int capability) {
   Value addend = bias ? bias : weight;
   OpFoldResult hasBias = size(bias ? 1 : 0);
 
-  auto constant = [&](int64_t value) {
-    return arith::ConstantIntOp::create(b, value, 64);
-  };
-  Value last = arith::AddIOp::create(b, rows, constant(tier.tileRows - 1));
-  Value rowTiles =
-      arith::FloorDivSIOp::create(b, last, constant(tier.tileRows));
   mainKernel = launch(
       "multiply" + Twine(tier.tileRows) + "_" + suffix, generateMultiplyKernel,
-      {rowTiles, size(ceilDiv(outputs, kBlockRows)), size(splits)},
+      {countRowTiles(tier), size(ceilDiv(outputs, kBlockRows)), size(splits)},
       {rows, size(outputs), size(getShape(operand)[1]), size(tiles), hasBias},
       {operand, weight, addend}, {partials, result});
   if (splits > 1)
@@ -134,24 +149,43 @@ void HostFunction::decodeAndMultiply() {
   bool isReady = !spec.layout.hasSources() && !spec.layout.hasFactors &&
                  (!isInteger || columns % 8 == 0);
   TensorValue operand = isReady ? input : prepare(spec.activation);
-  int64_t padded = ceilDiv(outputs, Layout::kLaneRows) * Layout::kLaneRows;
-  TensorValue dense = AllocOp::create(
-      b,
-      input.getType().getDense({padded, tiles * Layout::kTileColumns},
-                               spec.activation),
-      ValueRange());
-  mainKernel = launch("decode_" + suffix, generateDecodeKernel,
-                      {size(ceilDiv(outputs, kBlockRows)), size(tiles)},
-                      {size(outputs), size(tiles)}, weight, dense);
 
-  TensorValue matrix = b.transpose(
-      b.narrow(b.narrow(dense, 0, outputs), 1, getShape(operand)[1]));
+  TensorValue matrix = b.transpose(decode(getShape(operand)[1]));
   husk::TensorType type = input.getType().getDense(
       {ShapedType::kDynamic, outputs}, spec.getResult());
   finish("decode_and_multiply",
          bias ? b.call("aten::addmm", {bias, operand, matrix}, type)
               : b.call(isInteger ? "aten::_int_mm" : "aten::mm",
                        {operand, matrix}, type));
+}
+
+void HostFunction::multiplyTransposed(Tier tier) {
+  auto getType = [&](int64_t width) {
+    return input.getType().getDense({ShapedType::kDynamic, width},
+                                    spec.activation);
+  };
+  if (!tier.tileRows)
+    return finish(
+        "decode_and_multiply_transposed",
+        b.call("aten::mm", {input, decode(columns)}, getType(columns)));
+
+  // The kernel copies whole vectors.
+  spec.tileRows = tier.tileRows;
+  int64_t width =
+      llvm::alignTo(outputs, Layout::kVectorBytes / getBytes(spec.activation));
+  TensorValue operand =
+      width == outputs
+          ? input
+          : b.call("aten::constant_pad_nd",
+                   {input, b.getI64ArrayAttr({0, width - outputs})},
+                   getType(width));
+  Value result = allocate(columns, spec.activation);
+  mainKernel =
+      launch("transposed_" + suffix, generateTransposedKernel,
+             {countRowTiles(tier), size(tiles)},
+             {rows, size(outputs), size(columns), size(width), size(tiles)},
+             {operand, weight}, result);
+  finish("multiply_transposed", result);
 }
 
 } // namespace husk::cuda

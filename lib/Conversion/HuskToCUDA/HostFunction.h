@@ -22,6 +22,7 @@ public:
   void lookUp();
   void multiply(Tier tier, int capability);
   void decodeAndMultiply();
+  void multiplyTransposed(Tier tier);
 
   mlir::OwningOpRef<mlir::func::FuncOp> function;
   /// The kernel that reads the weight's codes.
@@ -36,6 +37,9 @@ private:
                           Sizes grid, Sizes scalars, mlir::ValueRange inputs,
                           mlir::ValueRange outputs);
   TensorValue prepare(mlir::Type element);
+  /// The weight's rows, in its first `width` stored columns.
+  TensorValue decode(int64_t width);
+  mlir::Value countRowTiles(Tier tier);
   void finish(llvm::StringRef name, mlir::Value result);
 
   mlir::gpu::GPUModuleOp kernels;

@@ -68,7 +68,10 @@ static SmallVector<Tier> findTiers(WeightUse use, Value rows) {
   if (isa<DequantRowsOp>(use.op))
     return {Tier()};
   SmallVector<Tier> tiers =
-      planTiers(use.getActivation(), use.pack.getType().getRows());
+      use.isTransposed()
+          ? planTransposedTiers(
+                {{use.pack.getLayoutAttr().getValue()}, use.getActivation()})
+          : planTiers(use.getActivation(), use.pack.getType().getRows());
   APInt known;
   if (!matchPattern(rows, m_ConstantInt(&known)))
     return tiers;
@@ -89,7 +92,8 @@ void Lowering::lower(WeightUse use) {
   SmallVector<Value> flatSizes = {multiplySizes(b, sizes)};
   SmallVector<int64_t> flatShape = {ShapedType::kDynamic};
   if (product) {
-    flatShape.push_back(pack.getType().getColumns());
+    flatShape.push_back(use.isTransposed() ? pack.getType().getRows()
+                                           : pack.getType().getColumns());
     flatSizes.push_back(constant(flatShape.back()));
   }
   TensorValue input = use.getInput();
@@ -107,6 +111,8 @@ void Lowering::lower(WeightUse use) {
     HostFunction host(kernels, use, types);
     if (!product)
       host.lookUp();
+    else if (use.isTransposed())
+      host.multiplyTransposed(tier);
     else if (tier.tileRows)
       host.multiply(tier, capability);
     else
@@ -124,7 +130,7 @@ void Lowering::lower(WeightUse use) {
   if (!isFrozen) {
     unfused = getUnfused(pack, bias ? bias.getType() : Type());
     sources = pack.getSources();
-  } else if (product &&
+  } else if (product && !use.isTransposed() &&
              !planTiers(use.getActivation(), pack.getType().getRows())
                   .back()
                   .tileRows) {

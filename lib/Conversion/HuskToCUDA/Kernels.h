@@ -60,6 +60,11 @@ Generator generateMultiplyKernel;
 /// blocks of columns. It adds the splits in their order.
 Generator generateReduceKernel;
 
+/// `(M, N, K, width, T, input, weight, output)`, on a grid of tiles of rows by
+/// T. The output is `input @ weight`. The input has N columns, and zeros up to
+/// `width`, a whole number of vectors.
+Generator generateTransposedKernel;
+
 /// `(N, T, weight, dense)`, on a grid of blocks of strips by T. It writes the
 /// stored columns, without their factors.
 Generator generateDecodeKernel;

@@ -18,6 +18,14 @@ SmallVector<Tier> planTiers(Type activation, int64_t outputs) {
   return {{8, 8}, {16, 16}, {128, 32}, {}};
 }
 
+SmallVector<Tier> planTransposedTiers(const KernelSpec &spec) {
+  Tier fused = spec.activation.isF32() ? Tier{32, 16} : Tier{128, 64};
+  // cuBLAS would leave its result in the order of the stored columns.
+  if (spec.layout.hasSources() || spec.layout.hasFactors)
+    return {{kAnyRows, fused.tileRows}};
+  return {fused, {}};
+}
+
 Stages planStages(const KernelSpec &spec) {
   // The first leaves room for several blocks on a multiprocessor. The second is
   // what a block can have on every GPU.

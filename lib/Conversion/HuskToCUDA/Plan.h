@@ -21,6 +21,9 @@ struct Tier {
 /// number of rows.
 llvm::SmallVector<Tier> planTiers(mlir::Type activation, int64_t outputs);
 
+/// The same for a transposed product.
+llvm::SmallVector<Tier> planTransposedTiers(const KernelSpec &spec);
+
 /// The shared memory of a multiplying block.
 struct Stages {
   int64_t count = 0;

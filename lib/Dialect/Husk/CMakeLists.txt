@@ -1,6 +1,7 @@
 add_husk_library(HuskDialect
   IR/BoundaryOps.cpp
   IR/ClassOps.cpp
+  IR/GradientOps.cpp
   IR/HuskAttrs.cpp
   IR/HuskDialect.cpp
   IR/HuskTypes.cpp

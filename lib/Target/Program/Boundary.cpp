@@ -39,8 +39,8 @@ static json::Array serializeAll(ArrayAttr attributes) {
 }
 
 /// Null for a number. A tensor has the arguments that it may be a view of.
-static json::Array serializeResultTypes(func::FuncOp entry) {
-  Aliasing aliasing(entry.front());
+static json::Array serializeResultTypes(func::FuncOp entry,
+                                        const Aliasing &aliasing) {
   json::Array types;
   for (Value result : entry.front().getTerminator()->getOperands()) {
     auto tensor = dyn_cast<husk::TensorType>(result.getType());
@@ -61,8 +61,8 @@ static json::Array serializeResultTypes(func::FuncOp entry) {
 
 /// For each guard on a value that is not constant: what it says, and the
 /// arguments that the value depends on, through operands and through memory.
-static json::Array serializeValueGuards(func::FuncOp entry) {
-  Aliasing aliasing(entry.front());
+static json::Array serializeValueGuards(func::FuncOp entry,
+                                        const Aliasing &aliasing) {
   json::Array guards;
   for (AssumeValueOp guard : entry.getOps<AssumeValueOp>()) {
     SetVector<Value> values;
@@ -140,7 +140,7 @@ static StringRef findCaptureObstacle(func::FuncOp entry,
     if (call && (call.getOperatorName().starts_with("aten::resize") ||
                  call.getOperatorName() == "aten::set_"))
       return "it resizes a tensor";
-    if (call && call.getGrad())
+    if ((call && call.getGrad()) || entry->hasAttr(kSavedAttr))
       return "it records gradients";
     if (call && call.getOrdered() && !call.isKnown())
       return "it calls an operator whose effects are unknown";
@@ -155,8 +155,8 @@ static StringRef findCaptureObstacle(func::FuncOp entry,
   return {};
 }
 
-static json::Object serializeCapture(func::FuncOp entry) {
-  Aliasing aliasing(entry.front());
+static json::Object serializeCapture(func::FuncOp entry,
+                                     const Aliasing &aliasing) {
   json::Array written, packed;
   for (BlockArgument argument : entry.getArguments()) {
     if (!aliasing.getWriters(argument).empty())
@@ -167,6 +167,23 @@ static json::Object serializeCapture(func::FuncOp entry) {
   return json::Object{{"obstacle", findCaptureObstacle(entry, aliasing)},
                       {"written", std::move(written)},
                       {"packed", std::move(packed)}};
+}
+
+/// For a forward pass, its results that have tangents, those that are saved,
+/// and which of the latter are state.
+static json::Value serializeBackward(func::FuncOp entry) {
+  auto outputs = entry->getAttrOfType<DenseI64ArrayAttr>(kOutputsAttr);
+  auto saved = entry->getAttrOfType<DenseI64ArrayAttr>(kSavedAttr);
+  if (!outputs || !saved)
+    return nullptr;
+  json::Array state;
+  for (OpOperand &result : entry.front().getTerminator()->getOpOperands())
+    if (auto argument = dyn_cast<BlockArgument>(result.get());
+        argument && entry.getArgAttr(argument.getArgNumber(), kStateAttr))
+      state.push_back(result.getOperandNumber());
+  return json::Object{{"outputs", json::Array(outputs.asArrayRef())},
+                      {"saved", json::Array(saved.asArrayRef())},
+                      {"state", std::move(state)}};
 }
 
 FailureOr<json::Object> husk::serializeBoundary(func::FuncOp entry) {
@@ -199,13 +216,15 @@ FailureOr<json::Object> husk::serializeBoundary(func::FuncOp entry) {
                        {"values", serializeAll(writeback.getValues())}});
     }
   }
+  Aliasing aliasing(entry.front());
   return json::Object{{"sources", std::move(sources)},
-                      {"value_guards", serializeValueGuards(entry)},
-                      {"result_types", serializeResultTypes(entry)},
+                      {"backward", serializeBackward(entry)},
+                      {"value_guards", serializeValueGuards(entry, aliasing)},
+                      {"result_types", serializeResultTypes(entry, aliasing)},
                       {"guards", std::move(guards)},
                       {"rebuilds", std::move(rebuilds)},
                       {"writebacks", std::move(writebacks)},
                       {"returns", serializeAll(returns)},
-                      {"capture", serializeCapture(entry)},
+                      {"capture", serializeCapture(entry, aliasing)},
                       {"products", serializeProducts(entry)}};
 }

@@ -105,7 +105,7 @@ class Creator:
     def _describe_wrapper(self, tensor: torch.Tensor) -> Value:
         """A tensor without data that has the sizes, strides and bits of a wrapper."""
         if tensor.requires_grad:
-            raise UnsupportedError(
+            self._recorder.need_backward(
                 f"the program creates a {type(tensor).__name__} that needs a gradient"
             )
         dtype = syntax.dtype(tensor.dtype)

@@ -78,6 +78,7 @@ class OperatorCall:
         if self._needs_gradient and is_external and func._schema.is_mutable:
             raise UnsupportedError(f"{func} changes the autograd history of an input")
         values.recorder.has_effects |= call.is_random or is_external or is_foreign(func)
+        values.recorder.external_writes += is_external and not is_collective(func)
         values.recorder.uses_offsets |= call.arguments.get("storage_offset") is not None
 
     def finish(self, returned: Any) -> None:

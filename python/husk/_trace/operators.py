@@ -38,6 +38,8 @@ class OperatorWatcher(TorchDispatchMode):
         self._fake_mode = _find_fake_mode()
         #: Whether something has happened that the runtime could not undo.
         self._is_committed = False
+        #: The backward pass that the traced function itself is called in, or -1.
+        self._graph_task = torch._C._current_graph_task_id()
         #: The instructions of the user's code that have run an operator.
         self.sites: set[tuple[types.CodeType, int]] = set()
 
@@ -95,7 +97,9 @@ class OperatorWatcher(TorchDispatchMode):
         with self._recorder.paused():
             if not self._handlers and needs_gradient(tensors):
                 # Autograd has recorded the op above the handler, and replaying its body would not.
-                raise UnsupportedError(f"a gradient goes through the __torch_dispatch__ of {name}")
+                self._recorder.need_backward(
+                    f"a gradient goes through the __torch_dispatch__ of {name}"
+                )
             if torch.Tag.inplace_view in func.tags:
                 raise UnsupportedError(f"{func} changes a {name} itself, and not its inner tensors")
 
@@ -166,6 +170,8 @@ class OperatorWatcher(TorchDispatchMode):
 
     def _read_value(self, tensor: torch.Tensor) -> Any:
         """`item()`: the program goes on only where it finds the same value."""
+        if torch._C._current_graph_task_id() != self._graph_task:
+            raise UnsupportedError("its backward pass reads the value of a tensor into Python")
         if self._is_committed:
             raise UnsupportedError("a tensor's value is read into Python after a custom operator")
         if self._executor.is_symbolic(tensor) or tensor.is_complex():

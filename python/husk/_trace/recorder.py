@@ -18,7 +18,8 @@ class Recorder:
     the function goes on as in eager, so that nothing ever happens twice. Any other trace is undone
     afterwards, and so it ends at once."""
 
-    def __init__(self, place: places.Place) -> None:
+    def __init__(self, place: places.Place, traces_backward: bool) -> None:
+        self.traces_backward = traces_backward
         self.is_live = False
         self.main = self.body = Body()
         #: Ops that depend on the arguments alone, and come first.
@@ -32,6 +33,10 @@ class Recorder:
         self.on_refusal: Callable[[], None] = lambda: None
         #: Whether running the program too would repeat something that the call has done.
         self.has_effects = False
+        #: How many operators have written to a tensor that the program has not made.
+        self.external_writes = 0
+        #: Why autograd would not get eager's gradients from a replay of the ops, if it would not.
+        self.hidden_gradient: str | None = None
         #: Whether the program depends on where a tensor starts in its storage.
         self.uses_offsets = False
         #: Those that its operators have given results on.
@@ -75,6 +80,12 @@ class Recorder:
     def refuse(self, reason: str) -> None:
         self.give_up(reason)
         self.check()
+
+    def need_backward(self, reason: str) -> None:
+        """From here on the trace is of use only with its backward pass."""
+        if not self.traces_backward:
+            raise UnsupportedError(reason)
+        self.hidden_gradient = self.hidden_gradient or reason
 
     def check(self) -> None:
         if self.refusal and not self.is_live:

@@ -29,6 +29,9 @@ class Storages:
     def mark_fresh(self, tensor: torch.Tensor) -> None:
         self._fresh.add(self.identify(tensor))
 
+    def forget_fresh(self) -> None:
+        self._fresh.clear()
+
     def is_fresh(self, tensor: torch.Tensor) -> bool:
         return self.identify(tensor) in self._fresh
 

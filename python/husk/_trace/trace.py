@@ -5,7 +5,7 @@ import dataclasses
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -13,6 +13,8 @@ from husk import _ambient
 from husk._objects import is_a
 from husk._trace import facts, ir, places
 from husk._trace.attributes import AttributeWatcher
+from husk._trace.backward import BackwardTracer, Differentiation
+from husk._trace.checkpoints import CheckpointWatcher
 from husk._trace.dynamic import Dynamic, Policy
 from husk._trace.escapes import EscapeWatcher
 from husk._trace.execution import Executor
@@ -28,35 +30,32 @@ from husk._trace.values import Values
 from husk.errors import UnsupportedError
 
 
+@contextlib.contextmanager
+def _without_dynamo(move_to: object) -> Iterator[None]:
+    """A part of the user's code may be under `torch.compile`."""
+    is_loaded = "torch._dynamo" in sys.modules
+    with torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext():
+        yield
+
+
 @dataclasses.dataclass
 class Target:
     """A function of one list of arguments, which may be longer than it needs."""
 
     run: Callable[[list[Any]], Any]
-    #: The same. It also takes a function to call with each place that has no frame of its own.
-    run_traced: Callable[[list[Any], Callable[[places.Place], None]], Any]
     #: How the user would name each argument.
     name_arguments: Callable[[list[Any]], list[str]]
     place: places.Place
+    #: What a trace runs in its place, if anything.
+    run_traced: Callable[[list[Any]], Any] | None = None
+    #: In force while it is traced. It takes a function to call with each place that has no frame.
+    context: Callable[[Callable[[places.Place], None]], contextlib.AbstractContextManager[None]] = (
+        _without_dynamo
+    )
     #: Whether tensors on the CPU stand for those on a GPU.
     is_for_gpu: bool = False
-
-    @classmethod
-    def around(
-        cls,
-        run: Callable[[list[Any]], Any],
-        name_arguments: Callable[[list[Any]], list[str]],
-        place: places.Place,
-    ) -> Self:
-        """For the user's own code, a part of which may be under `torch.compile`."""
-
-        def run_traced(arguments: list[Any], move_to: object) -> Any:
-            if "torch._dynamo" not in sys.modules:
-                return run(arguments)
-            with torch.compiler.set_stance("force_eager"):
-                return run(arguments)
-
-        return cls(run, run_traced, name_arguments, place)
+    #: Whether the backward pass may be traced too.
+    traces_backward: bool = True
 
 
 @dataclasses.dataclass
@@ -85,6 +84,9 @@ class Trace:
     expects_fakes: bool = False
     #: Whether it depends on where in their storages its tensors start.
     uses_offsets: bool = False
+    #: Set if the text has a backward pass. Otherwise why not, if one would have been of use.
+    differentiation: Differentiation | None = None
+    undifferentiated: str | None = None
 
     #: Whether the trace was the call itself. If so, what that returned and whether it had effects.
     is_live: bool = False
@@ -98,7 +100,8 @@ def trace(target: Target, arguments: list[Any], policy: Policy | None, is_live: 
     """The caller must have the `TURN`.
 
     A symbolic trace is always undone. One with fixed sizes is too, unless `is_live`; and then this
-    raises what the function raises.
+    raises what the function raises. If it had no effect and has a backward pass, it does not count
+    as the call even so.
     """
     attempt = _Attempt(target, arguments)
     specialized = None
@@ -119,12 +122,16 @@ def trace(target: Target, arguments: list[Any], policy: Policy | None, is_live: 
 class _Attempt:
     def __init__(self, target: Target, arguments: list[Any]) -> None:
         self._target, self._count = target, len(arguments)
-        self._recorder = Recorder(target.place)
+        self._recorder = Recorder(target.place, target.traces_backward)
         values = self._values = Values(self._recorder)
         self._executor = Executor(values, target.is_for_gpu)
         self._operators = OperatorWatcher(values, self._executor)
         self._ambient = _ambient.current()
         self._text = ""
+        self._differentiation: Differentiation | None = None
+        self._undifferentiated: str | None = None
+        #: Whether the backward pass has freed the history of the result.
+        self._is_spent = False
         labels = target.name_arguments(arguments)
         labels += ["a torch function mode"] * (len(arguments) - len(labels))
         with self._recorder.unwatched():
@@ -153,7 +160,8 @@ class _Attempt:
                     self._undo()
             with recorder.unwatched():
                 traced = self._describe(failure or recorder.refusal)
-            traced.is_live, traced.result = is_live, result if is_live else None
+            traced.is_live = is_live and not self._is_spent
+            traced.result = result if traced.is_live else None
             return traced
         finally:
             values.release()
@@ -166,37 +174,50 @@ class _Attempt:
 
     def _call(self, dynamic: Dynamic) -> Any:
         recorder, values, root = self._recorder, self._values, self._values.snapshot.root
+        with recorder.paused():
+            if self._ambient.dispatch_modes or self._ambient.transformed:
+                raise UnsupportedError(
+                    "a dispatch mode, a functorch transform or forward AD is active"
+                )
+            values.scope.check()
+            if dynamic:
+                self._make_symbolic(dynamic)
+        arguments = list((root.given_entries or root.entries).values())[: self._count]
+        recorder.boundary = sys._getframe()
+        with self._watching():
+            result = (self._target.run_traced or self._target.run)(arguments)
+        if not recorder.refusal:
+            self._finish_forward(result)
+        if not recorder.refusal:
+            self._trace_backward(result)
+        if not recorder.refusal:
+            self._finish()
+        return result
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        recorder, values = self._recorder, self._values
         with contextlib.ExitStack() as stack:
-            with recorder.paused():
-                if self._ambient.dispatch_modes or self._ambient.transformed:
-                    raise UnsupportedError(
-                        "a dispatch mode, a functorch transform or forward AD is active"
-                    )
-                values.scope.check()
-                if dynamic:
-                    stack.enter_context(self._make_symbolic(dynamic))
-            arguments = list((root.given_entries or root.entries).values())[: self._count]
+            stack.enter_context(self._target.context(lambda to: setattr(recorder, "place", to)))
+            if values.symbols:
+                from husk._trace.stand_ins import disguised
+
+                stack.enter_context(disguised())
+                stack.enter_context(making_shells(values.symbols, recorder))
             stack.enter_context(TURN.running())
-            recorder.boundary = sys._getframe()
             TURN.is_abandoned = bool(recorder.refusal)
             if not recorder.refusal:
                 for watcher in (
                     MethodWatcher(values),
                     AttributeWatcher(values),
+                    CheckpointWatcher(recorder),
                     self._operators,
                     EscapeWatcher(values),
                 ):
                     stack.enter_context(watcher.installed())
-            result = self._target.run_traced(
-                arguments, lambda place: setattr(recorder, "place", place)
-            )
-        if not recorder.refusal:
-            with recorder.paused():
-                self._finish(result)
-        return result
+            yield
 
-    @contextlib.contextmanager
-    def _make_symbolic(self, dynamic: Dynamic) -> Iterator[None]:
+    def _make_symbolic(self, dynamic: Dynamic) -> None:
         # These load sympy and Dynamo, which takes seconds.
         from husk._trace import stand_ins
         from husk._trace.symbols import Symbols
@@ -210,28 +231,60 @@ class _Attempt:
         for node in dynamic.tensors:
             data = values.unwrap(values.load(node), is_first=True)
             symbols.bind_tensor(node.stand_in, data, node.path)
-        with stand_ins.disguised(), making_shells(symbols, self._recorder):
-            yield
 
-    def _finish(self, result: Any) -> None:
+    def _finish_forward(self, result: Any) -> None:
         recorder, values = self._recorder, self._values
-        if (
-            _ambient.current()._replace(torch_function=self._ambient.torch_function)
-            != self._ambient
-        ):
-            raise UnsupportedError("the program leaves grad mode, autocast or the like changed")
-        recorder.main.results.append(recorder.main.use(values.value_of(result)))
-        values.synchronize_all()
-        values.scope.check()
-        if changed := next((probe for probe in values.scope.probes if not probe.holds()), None):
-            raise UnsupportedError(f"the program changes {changed.path}, which a replay could not")
-        if values.symbols:
-            stood_in = (n.value for n in values.snapshot.nodes if is_a(n.stand_in, torch.Tensor))
-            if recorder.uses_offsets and any(tensor.storage_offset() for tensor in stood_in):
-                raise UnsupportedError("the program uses the storage offset of a symbolic tensor")
-            values.symbols.finish()
-        self._pin_identities()
-        self._text = self._print()
+        with recorder.paused():
+            now = _ambient.current()._replace(torch_function=self._ambient.torch_function)
+            if now != self._ambient:
+                raise UnsupportedError("the program leaves grad mode, autocast or the like changed")
+            recorder.main.results.append(recorder.main.use(values.value_of(result)))
+            values.synchronize_all()
+
+    def _trace_backward(self, result: Any) -> None:
+        recorder = self._recorder
+        with recorder.unwatched():
+            tracer = BackwardTracer(self._values, result)
+            if not (recorder.traces_backward and tracer.is_wanted):
+                return
+        was_live, forward_ops = recorder.is_live, len(recorder.main.ops)
+        is_call = was_live and recorder.has_effects
+        recorder.is_live, self._is_spent = False, not is_call
+        try:
+            self._differentiation = tracer.run(self._watching, keeps_graph=is_call)
+        except Exception as error:
+            is_reason = isinstance(error, UnsupportedError)
+            reason = str(error) if is_reason else f"its backward pass raised {error!r}"
+            self._undifferentiated = str(recorder.refusal or reason).partition("\n")[0]
+            del recorder.main.ops[forward_ops:]
+            recorder.refusal = None
+            if recorder.hidden_gradient:
+                recorder.give_up(f"{recorder.hidden_gradient}, and {self._undifferentiated}")
+        finally:
+            recorder.is_live = was_live
+            if was_live:
+                with recorder.unwatched():
+                    self._executor.undo()
+
+    def _finish(self) -> None:
+        recorder, values = self._recorder, self._values
+        with recorder.paused():
+            values.scope.check()
+            if changed := next((probe for probe in values.scope.probes if not probe.holds()), None):
+                raise UnsupportedError(
+                    f"the program changes {changed.path}, which a replay could not"
+                )
+            if values.symbols:
+                stood_in = (
+                    n.value for n in values.snapshot.nodes if is_a(n.stand_in, torch.Tensor)
+                )
+                if recorder.uses_offsets and any(tensor.storage_offset() for tensor in stood_in):
+                    raise UnsupportedError(
+                        "the program uses the storage offset of a symbolic tensor"
+                    )
+                values.symbols.finish()
+            self._pin_identities()
+            self._text = self._print()
 
     def _pin_identities(self) -> None:
         """An object that is a key of a dictionary, or whose `id` is, must stay that object."""
@@ -272,6 +325,8 @@ class _Attempt:
             sites=frozenset(self._operators.sites),
             expects_fakes=values.scope.expects_fakes,
             uses_offsets=recorder.uses_offsets,
+            differentiation=self._differentiation,
+            undifferentiated=self._undifferentiated,
             has_effects=recorder.has_effects,
             objects={node.symbol: node.value for node in snapshot.nodes},
         )

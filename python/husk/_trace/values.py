@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -84,6 +84,17 @@ class Values:
 
     def find(self, value: object) -> Binding | None:
         return self._bindings.get(id(value))
+
+    @property
+    def loaded(self) -> Iterable[Node]:
+        """The nodes that ops have used."""
+        return filter(None, (self.snapshot.find(b.get()) for b in list(self._bindings.values())))
+
+    def find_changed(self) -> Iterator[Any]:
+        """What the objects from outside hold, where the program has changed them."""
+        for binding in list(self._bindings.values()):
+            if binding.is_changed and self.snapshot.find(binding.get()):
+                yield from binding.entries.values()
 
     def bind(self, value: Any, to: Value) -> Value:
         key, bindings = id(value), self._bindings
@@ -292,7 +303,7 @@ class Values:
             return
         if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
             name = type(tensor.grad_fn).__name__.removesuffix("Backward")
-            raise UnsupportedError(f"a gradient goes through the autograd.Function {name}")
+            self.recorder.need_backward(f"a gradient goes through the autograd.Function {name}")
         base = tensor._base
         is_leaf = (
             tensor.requires_grad

@@ -22,13 +22,20 @@ void Origin::join(const Origin &other) {
   usesFloats |= other.usesFloats;
   usesCallArgument |= other.usesCallArgument;
   usesActivation |= other.usesActivation;
+  usesTangent |= other.usesTangent;
   varies |= other.varies;
 }
 
-static Origin describeArgument(BlockArgument argument, bool isState) {
+static Origin describeArgument(func::FuncOp function, BlockArgument argument) {
+  auto has = [&](StringRef name) {
+    return function.getArgAttr(argument.getArgNumber(), name) != nullptr;
+  };
+  bool isState = has(kStateAttr);
   Origin origin;
+  origin.usesTangent = has(kTangentAttr);
   auto type = dyn_cast<husk::TensorType>(argument.getType());
-  origin.varies = !type || !type.hasStaticShape();
+  origin.varies = !type || !type.hasStaticShape() || origin.usesTangent ||
+                  has(kActivationAttr);
   if (origin.varies)
     return origin;
 
@@ -68,9 +75,7 @@ static int64_t getInformation(TorchOp op, husk::TensorType result,
 Provenance::Provenance(func::FuncOp function, const Aliasing &aliasing)
     : aliasing(aliasing) {
   for (BlockArgument argument : function.getArguments())
-    computed[argument] =
-        describeArgument(argument, function.getArgAttr(argument.getArgNumber(),
-                                                       kStateAttr) != nullptr);
+    computed[argument] = describeArgument(function, argument);
 
   for (TorchOp op : function.getOps<TorchOp>()) {
     Origin origin;

@@ -21,7 +21,7 @@ std::optional<Activation> husk::getActivation(TorchOp op) {
       .Default(std::nullopt);
 }
 
-static std::optional<RowOp> findKind(TorchOp op) {
+std::optional<RowOp> husk::findRowOpKind(TorchOp op) {
   using enum RowOp;
   if (getActivation(op))
     return Activate;
@@ -53,7 +53,7 @@ static bool hasPlainRows(Value value) {
 }
 
 std::optional<RowOp> husk::classifyRowOp(TorchOp op) {
-  std::optional<RowOp> kind = findKind(op);
+  std::optional<RowOp> kind = findRowOpKind(op);
   if (!kind || op.getGrad() || op.getRaw() || op.getOrdered() ||
       op.getConstant() || op.getNumResults() != 1 || op.getNumOperands() == 0 ||
       !op.getAliases().empty() || !hasPlainRows(op.getResult(0)) ||

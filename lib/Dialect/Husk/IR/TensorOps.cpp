@@ -190,14 +190,20 @@ LogicalResult DequantMatmulOp::verify() {
     return emitOpError("takes f32, bf16, f16 or i8 activations, not ")
            << element;
   }
+  int64_t inputs = weight.getColumns(), outputs = weight.getRows();
+  if (getTransposed()) {
+    if (getBias() || getActivation() || element.isInteger())
+      return emitOpError("is transposed, and so takes floats, and neither a "
+                         "bias nor an activation");
+    std::swap(inputs, outputs);
+  }
   if (input.getRank() == 0 ||
-      failed(
-          verifyCompatibleDims({input.getShape().back(), weight.getColumns()})))
+      failed(verifyCompatibleDims({input.getShape().back(), inputs})))
     return emitOpError("needs an input whose last size is ")
-           << weight.getColumns() << ", but has " << input;
+           << inputs << ", but has " << input;
 
   SmallVector<int64_t> shape(input.getShape());
-  shape.back() = weight.getRows();
+  shape.back() = outputs;
   if (failed(verifyResult(*this, shape, element)))
     return failure();
   bool hasEpilogue = input.getDevice() == "cpu" && !element.isInteger();

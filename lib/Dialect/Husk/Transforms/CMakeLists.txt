@@ -1,4 +1,5 @@
 add_subdirectory(Fusion)
+add_subdirectory(Gradients)
 add_subdirectory(Optimization)
 add_subdirectory(Resolution)
 
@@ -8,4 +9,4 @@ add_husk_library(HuskTransforms
   FreezeWeights.cpp
   MoveToGPU.cpp
   Pipelines.cpp
-  LINK HuskFusion HuskOptimization HuskResolution)
+  LINK HuskFusion HuskGradients HuskOptimization HuskResolution)

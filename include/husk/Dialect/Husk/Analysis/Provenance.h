@@ -24,7 +24,10 @@ struct Origin {
   /// Something that no weight given in a call is made from: a matrix product,
   /// or 64-bit indices.
   bool usesActivation = false;
-  /// A symbolic size, a random number, or an op that is not `husk.op`.
+  /// Some argument is a `husk.tangent`.
+  bool usesTangent = false;
+  /// A symbolic size, a random number, an op that is not `husk.op`, or what a
+  /// backward pass is given anew each time.
   bool varies = false;
 
   /// Whether this is the origin of a quantized weight. One that is an argument

@@ -17,6 +17,9 @@ enum class RowOp : uint8_t {
   // clang-format on
 };
 
+/// What the operator of `op` is, whatever its arguments and its device.
+std::optional<RowOp> findRowOpKind(TorchOp op);
+
 /// What `op` is, if a kernel can compute it with the arguments that it has.
 std::optional<RowOp> classifyRowOp(TorchOp op);
 

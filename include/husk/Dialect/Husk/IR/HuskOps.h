@@ -39,6 +39,16 @@ inline constexpr llvm::StringLiteral kStateAttr = "husk.state";
 /// On a desugared entry function: what the call is given and what it returns.
 inline constexpr llvm::StringLiteral kArgumentsAttr = "husk.arguments";
 inline constexpr llvm::StringLiteral kReturnsAttr = "husk.returns";
+/// On the entry function of a forward pass: the results that have tangents, and
+/// those that the backward pass takes before them.
+inline constexpr llvm::StringLiteral kOutputsAttr = "husk.outputs";
+inline constexpr llvm::StringLiteral kSavedAttr = "husk.saved";
+/// On an argument of a backward pass: it is the gradient of an output, or the
+/// forward pass has computed it.
+inline constexpr llvm::StringLiteral kTangentAttr = "husk.tangent";
+inline constexpr llvm::StringLiteral kActivationAttr = "husk.activation";
+/// On a `husk.op` that computes a weight from something that gets a gradient.
+inline constexpr llvm::StringLiteral kTrainedAttr = "husk.trained";
 /// On the module: for each quantized product, its measured `#husk.layout`, or a
 /// string that says why it must stay unfused.
 inline constexpr llvm::StringLiteral kLayoutsAttr = "husk.layouts";

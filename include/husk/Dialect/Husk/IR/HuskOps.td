@@ -3,5 +3,6 @@
 
 include "husk/Dialect/Husk/IR/BoundaryOps.td"
 include "husk/Dialect/Husk/IR/ClassOps.td"
+include "husk/Dialect/Husk/IR/GradientOps.td"
 include "husk/Dialect/Husk/IR/ObjectOps.td"
 include "husk/Dialect/Husk/IR/KernelOps.td"

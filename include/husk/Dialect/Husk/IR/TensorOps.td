@@ -157,15 +157,20 @@ def Husk_DequantMatmulOp : Husk_Op<"dequant_matmul"> {
 
     An input of `i8` gives the exact product in `i32`. Then there is no bias or
     activation, and the weight has no planes.
+
+    With `transposed` the result is `input @ weight`, which is the gradient of the
+    plain op's input. It reads the same packed copy, takes floats, and has no bias
+    or activation.
   }];
   let arguments = (ins Arg<Husk_TensorType, "", [MemRead]>:$input,
                        Husk_PackedType:$weight,
                        Arg<Optional<Husk_TensorType>, "", [MemRead]>:$bias,
-                       OptionalAttr<Husk_Activation>:$activation);
+                       OptionalAttr<Husk_Activation>:$activation,
+                       UnitAttr:$transposed);
   let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
   let assemblyFormat = [{
-    $input `,` $weight (`bias` $bias^)? (`then` $activation^)? attr-dict
-    `:` functional-type(operands, results)
+    $input `,` $weight (`transposed` $transposed^)? (`bias` $bias^)?
+    (`then` $activation^)? attr-dict `:` functional-type(operands, results)
   }];
   let hasVerifier = 1;
 }

@@ -59,6 +59,25 @@ def MoveToGPUPass : Pass<"husk-move-to-gpu", "::mlir::ModuleOp"> {
   }];
 }
 
+def SplitBackwardPass : Pass<"husk-split-backward", "::mlir::ModuleOp"> {
+  let summary = "Make a program of the forward or of the backward pass";
+  let description = [{
+    Takes a desugared function with `husk.tangents`. Without `tangents` it keeps
+    the forward pass, which then also returns what the backward pass needs. With
+    them it keeps the backward pass, which takes those values and then a tangent
+    for each output. Those of the outputs that are not listed must be zeros, and
+    an input that only they lead to gets no gradient.
+
+    The backward pass computes again, and so the forward pass does not save:
+    quantized weights, views, element-wise results of what is saved anyway, and
+    what lies within a `husk.checkpoint`.
+  }];
+  let options = [
+    ListOption<"tangents", "tangents", "unsigned",
+               "The numbers of the outputs that have got a gradient">];
+  let statistics = [Statistic<"numSaved", "saved", "Values saved for backward">];
+}
+
 def RemoveMutationPass : Pass<"husk-remove-mutation", "::mlir::func::FuncOp"> {
   let summary = "Rewrite in-place arithmetic on temporaries as plain arithmetic";
   let description = [{
@@ -87,7 +106,9 @@ def FuseDequantMatmulPass : Pass<"husk-fuse-dequant-matmul", "::mlir::ModuleOp">
     writes to the form `(codes - zero) * scale + offset`, and outlines what
     computes those four as the recipe of a `husk.pack`. A scale or a bias after
     the product is taken in. Operators that hide such a product, and whose meaning
-    is known, become the same op, and an embedding becomes `husk.dequant_rows`.
+    is known, become the same op, and an embedding becomes `husk.dequant_rows`. A
+    product with a gradient is `transposed`, so that it shares the packed copy of
+    the forward pass.
 
     The module's `husk.layouts` gives each product its layout, its obstacle, or a
     string with some other reason to leave it alone. The entry function's

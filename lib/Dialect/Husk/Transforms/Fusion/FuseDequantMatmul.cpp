@@ -31,6 +31,7 @@ public:
   unsigned numFused = 0;
 
 private:
+  DenseSet<Operation *> findDecoders(ArrayRef<TorchOp> ops) const;
   Recipe plan(Product &product);
   PackOp pack(const Weight &weight, Type element,
               function_ref<Recipe()> outline);
@@ -59,7 +60,7 @@ Recipe Fusion::plan(Product &product) {
   // A second scale stays outside: the product of two packs wider than either.
   bool hasScale =
       llvm::is_contained(recipe.planes, StringRef(kPlaneNames[Scale]));
-  product.absorbEpilogue(provenance, /*absorbScale=*/!hasScale);
+  product.absorbScaleAndBias(provenance, /*absorbScale=*/!hasScale);
   if (!hasScale && product.weight.scale)
     return Recipe::outline(product.weight, aliasing);
   return recipe;
@@ -133,14 +134,38 @@ PackOp Fusion::pack(const Weight &weight, Type element,
   return reason.empty() ? pack : PackOp();
 }
 
+/// The products with a constant, such as the identity, that only serve to
+/// decode the weight of a later one.
+DenseSet<Operation *> Fusion::findDecoders(ArrayRef<TorchOp> ops) const {
+  DenseSet<Operation *> candidates, decoders;
+  for (TorchOp op : ops) {
+    std::optional<Product> product = Product::match(op, provenance);
+    if (!product)
+      continue;
+    if (!candidates.empty())
+      for (Operation *part : Slice::of(product->weight, aliasing).ops)
+        if (candidates.contains(part))
+          decoders.insert(part);
+    Origin input = provenance.get(product->input);
+    if (!input.varies && !input.usesFloats && !input.codes &&
+        !input.usesCallArgument)
+      candidates.insert(op);
+  }
+  return decoders;
+}
+
 void Fusion::run() {
   SmallVector<TorchOp> ops = llvm::to_vector(entry.getOps<TorchOp>());
-  for (TorchOp op : ops)
-    if (std::optional<Product> product = Product::match(op, provenance))
-      if (PackOp packed =
-              pack(product->weight, product->input.getType().getElementType(),
-                   [&] { return plan(*product); }))
-        product->replace(packed);
+  DenseSet<Operation *> decoders = findDecoders(ops);
+  for (TorchOp op : ops) {
+    std::optional<Product> product = Product::match(op, provenance);
+    if (!product || decoders.contains(op))
+      continue;
+    if (PackOp packed =
+            pack(product->weight, product->input.getType().getElementType(),
+                 [&] { return plan(*product); }))
+      product->replace(packed);
+  }
 
   // Indexing within a weight's own computation is no lookup by the model. Going
   // backwards finds the weights first.

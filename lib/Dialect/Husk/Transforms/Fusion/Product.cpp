@@ -76,13 +76,19 @@ std::optional<Product> Product::match(TorchOp op,
 
     product.isOnLeft = isOnLeft;
     product.input = op.getTensor(first + isOnLeft);
+    weight.isAdjoint = provenance.get(product.input).usesTangent &&
+                       op.getSchema() != "aten::_int_mm";
+    if (weight.isAdjoint) {
+      std::swap(weight.rows, weight.columns);
+      weight.isTransposed = !weight.isTransposed;
+    }
     std::optional<double> beta = getNumber(op, 3, 1),
                           alpha = getNumber(op, 4, 1);
     product.alpha = alpha.value_or(1);
     product.beta = beta.value_or(1);
     if (first)
       product.addend = op.getTensor(0);
-    if (first && !isOnLeft && alpha == 1 && beta == 1 &&
+    if (first && !isOnLeft && !weight.isAdjoint && alpha == 1 && beta == 1 &&
         isPerRow(product.addend, weight.rows))
       std::swap(product.addend, product.bias);
 
@@ -96,18 +102,53 @@ std::optional<Product> Product::match(TorchOp op,
   return std::nullopt;
 }
 
+/// Whether `tensor` is the same in every call, and can scale the rows of
+/// `weight`.
+static bool isRowScale(TensorValue tensor, const Weight &weight,
+                       const Provenance &provenance) {
+  Origin origin = provenance.get(tensor);
+  return isPerRow(tensor, weight.rows) && !origin.varies &&
+         !origin.usesCallArgument &&
+         tensor.getType().getDevice() == weight.device;
+}
+
+void Product::absorbScaleAndBias(const Provenance &provenance,
+                                 bool absorbScale) {
+  if (isOnLeft || addend || !isActivationType(input.getType().getElementType()))
+    return;
+  if (!weight.isAdjoint)
+    absorbEpilogue(provenance, absorbScale);
+  else if (absorbScale)
+    absorbPrologue(provenance);
+}
+
+void Product::absorbPrologue(const Provenance &provenance) {
+  SmallVector<TorchOp> views;
+  auto op = input.getDefiningOp<TorchOp>();
+  for (; op && keepsElementOrder(op);
+       op = op.getTensor(0).getDefiningOp<TorchOp>())
+    views.insert(views.begin(), op);
+  if (!op || op.getSchema() != kMul || op.getRaw() || !op.getTensor(0) ||
+      !op.getTensor(1) || !isRowScale(op.getTensor(1), weight, provenance) ||
+      op.getTensor(0).getType() != op.getResult(0).getType() ||
+      getShape(op.getResult(0)).back() != weight.rows ||
+      isWrittenBetween(op, weight.user))
+    return;
+  input = op.getTensor(0);
+  weight.scale = op.getTensor(1);
+  prologue = views;
+}
+
 void Product::absorbEpilogue(const Provenance &provenance, bool absorbScale) {
   Type element = input.getType().getElementType();
-  if (isOnLeft || addend || !isActivationType(element))
-    return;
   TorchOp op = weight.user;
   TensorValue &scale = weight.scale;
   int64_t rows = weight.rows;
   for (Value current = op.getResult(0); current.hasOneUse();
        current = epilogue.back().getResult(0)) {
     auto next = dyn_cast<TorchOp>(*current.user_begin());
-    if (!next || next.getGrad() || next.getRaw() || next.getNumResults() != 1 ||
-        isWrittenBetween(op, next))
+    if (!next || next.getGrad() != op.getGrad() || next.getRaw() ||
+        next.getNumResults() != 1 || isWrittenBetween(op, next))
       return;
     auto type = cast<husk::TensorType>(next.getResult(0).getType());
     if (!type.isContiguous() || type.getElementType() != element ||
@@ -120,9 +161,8 @@ void Product::absorbEpilogue(const Provenance &provenance, bool absorbScale) {
           other.getType().getDevice() != weight.device ||
           type.getShape() != getShape(current))
         return;
-      Origin origin = provenance.get(other);
-      if (next.getSchema() == "aten::mul.Tensor" && absorbScale && !scale &&
-          !origin.varies && !origin.usesCallArgument)
+      if (next.getSchema() == kMul && absorbScale && !scale &&
+          isRowScale(other, weight, provenance))
         scale = other;
       else if (next.getSchema() == "aten::add.Tensor" &&
                getNumber(next, 2, 1) == 1 &&
@@ -155,17 +195,18 @@ static TensorValue findUnflattened(TensorValue input, husk::TensorType result) {
 }
 
 static TensorValue createLinear(TorchBuilder &builder, TensorValue input,
-                                Value packed, TensorValue bias) {
-  int64_t rows = cast<PackedType>(packed.getType()).getRows();
+                                const Weight &weight, Value packed,
+                                TensorValue bias) {
+  int64_t rows = weight.rows;
   SmallVector<int64_t> shape(getShape(input));
-  shape.back() = rows;
+  shape.back() = weight.isAdjoint ? weight.columns : rows;
   Type element = input.getType().getElementType();
   return DequantMatmulOp::create(
       builder,
       input.getType().getDense(shape, element.isInteger() ? builder.getI32Type()
                                                           : element),
       input, packed, bias ? builder.reshape(bias, {rows}) : Value(),
-      /*activation=*/nullptr);
+      /*activation=*/nullptr, weight.isAdjoint);
 }
 
 Value Product::finish(TorchBuilder &builder, Value result,
@@ -186,21 +227,26 @@ void Product::replace(Value packed) const {
   auto type = cast<husk::TensorType>(last.getResult(0).getType());
   TorchBuilder builder(op.getLoc(), last);
 
+  auto view = [&](TensorValue source, ArrayRef<TorchOp> ops) {
+    for (TorchOp step : llvm::make_filter_range(ops, keepsElementOrder)) {
+      Operation *copy = builder.clone(*step);
+      copy->setOperand(0, source);
+      source = cast<TensorValue>(copy->getResult(0));
+    }
+    return source;
+  };
+  TensorValue operand = view(input, prologue);
   Value result;
-  if (isOnLeft && input.getType().getRank() > 1) {
+  if (isOnLeft && operand.getType().getRank() > 1) {
     // weight @ input is the transpose of linear(input.mT, weight).
     TensorValue transposed = builder.transpose(
-        createLinear(builder, builder.transpose(input), packed, {}));
+        createLinear(builder, builder.transpose(operand), weight, packed, {}));
     result = builder.call("aten::contiguous", {transposed}, type);
-  } else if (TensorValue unflattened = findUnflattened(input, type)) {
-    result = createLinear(builder, unflattened, packed, bias);
+  } else if (TensorValue unflattened = findUnflattened(operand, type)) {
+    result = createLinear(builder, unflattened, weight, packed, bias);
   } else {
-    result = createLinear(builder, input, packed, bias);
-    for (TorchOp view : llvm::make_filter_range(epilogue, keepsElementOrder)) {
-      Operation *copy = builder.clone(*view);
-      copy->setOperand(0, result);
-      result = copy->getResult(0);
-    }
+    result =
+        view(createLinear(builder, operand, weight, packed, bias), epilogue);
   }
   // The trace may have learnt of a symbolic size that it is fixed.
   result.setType(type);

@@ -20,8 +20,9 @@ struct Product {
   static std::optional<Product> matchOpaque(TorchOp op,
                                             const Provenance &provenance);
 
-  /// Takes in the ops after the product that scale each output or add to it.
-  void absorbEpilogue(const Provenance &provenance, bool absorbScale);
+  /// Takes in the ops after the product that scale each output or add to it. In
+  /// the adjoint of such a product, the scale comes before.
+  void absorbScaleAndBias(const Provenance &provenance, bool absorbScale);
 
   /// Computes the product from `packed`, and moves the uses of the old result
   /// over. The old ops stay, for a later pass to erase.
@@ -44,6 +45,13 @@ struct Product {
   double alpha = 1, beta = 1;
   /// The ops after the product that the fused op also stands for.
   llvm::SmallVector<TorchOp> epilogue;
+  /// The views that lead from `input` to the product, if a scale before them
+  /// has been taken in.
+  llvm::SmallVector<TorchOp> prologue;
+
+private:
+  void absorbPrologue(const Provenance &provenance);
+  void absorbEpilogue(const Provenance &provenance, bool absorbScale);
 };
 
 } // namespace husk

@@ -3,31 +3,26 @@
 
 #include "Recipe.h"
 #include "mlir/IR/IRMapping.h"
-#include "llvm/ADT/SetVector.h"
 
 using namespace mlir;
 using namespace husk;
-
-namespace {
-/// All that some values depend on, through operands and through memory.
-struct Slice {
-  SetVector<Value> arguments;
-  SmallVector<Operation *> ops;
-  std::string obstacle;
-};
-} // namespace
 
 static bool hasKernels(StringRef device) {
   return device == "cpu" || isGPU(device);
 }
 
-static Slice findSlice(ArrayRef<Value> roots, Operation *user,
-                       const Aliasing &aliasing) {
+Slice Slice::of(const Weight &weight, const Aliasing &aliasing) {
+  TorchOp user = weight.user;
+  SetVector<Value> values;
+  values.insert(weight.value);
+  if (weight.scale)
+    values.insert(weight.scale);
+  if (weight.isOpaque)
+    values.insert_range(user.getOperands().drop_front());
   Slice slice;
-  SetVector<Value> values(roots.begin(), roots.end());
   SetVector<Operation *> ops;
   auto include = [&](TorchOp op) {
-    if (op.getGrad())
+    if (op.getGrad() || op->hasAttr(kTrainedAttr))
       slice.obstacle = "the weight needs a gradient; freeze it, or run under "
                        "torch.no_grad()";
     if (ops.insert(op))
@@ -67,7 +62,8 @@ void Weight::findObstacle(husk::TensorType type) {
   bool isInteger =
       user.getSchema() == "aten::_int_mm" && element.isSignlessInteger(8);
   if (user.getGrad())
-    obstacle = "the product needs a gradient; run under torch.no_grad()";
+    obstacle =
+        "the product needs a gradient, and the backward pass is not compiled";
   else if (user.getRaw())
     obstacle = "an operand has a conj or neg bit; resolve it first";
   else if (!hasKernels(device))
@@ -106,11 +102,7 @@ static void finish(TorchBuilder &builder, func::FuncOp function,
 
 Recipe Recipe::outline(const Weight &weight, const Aliasing &aliasing) {
   TorchOp user = weight.user;
-  SmallVector<Value> roots = {weight.value, weight.scale};
-  llvm::erase(roots, Value());
-  if (weight.isOpaque)
-    llvm::append_range(roots, user.getOperands().drop_front());
-  Slice slice = findSlice(roots, weight.user, aliasing);
+  Slice slice = Slice::of(weight, aliasing);
   Recipe recipe;
   recipe.obstacle = slice.obstacle;
   if (!recipe.obstacle.empty())
@@ -165,17 +157,19 @@ OwningOpRef<func::FuncOp> Recipe::outlineUnfused(const Weight &weight,
   TorchBuilder builder(user.getLoc(), user.getContext());
   auto traced = cast<husk::TensorType>(user.getResult(0).getType());
   constexpr int64_t kAny = ShapedType::kDynamic;
+  int64_t inputs = weight.columns, outputs = weight.rows;
+  if (weight.isAdjoint || weight.isLookup)
+    std::swap(inputs, outputs);
   IRMapping mapping;
-  func::FuncOp function = copyOps(
-      builder, "unfused",
-      weight.isLookup ? traced.getDense(kAny, element)
-                      : traced.getDense({kAny, weight.columns}, element),
-      *this, mapping);
+  func::FuncOp function =
+      copyOps(builder, "unfused",
+              weight.isLookup ? traced.getDense(kAny, element)
+                              : traced.getDense({kAny, inputs}, element),
+              *this, mapping);
   auto input = cast<TensorValue>(function.getArgument(0));
   auto value = cast<TensorValue>(mapping.lookup(weight.value));
   husk::TensorType type =
-      traced.getDense({kAny, weight.isLookup ? weight.columns : weight.rows},
-                      traced.getElementType());
+      traced.getDense({kAny, outputs}, traced.getElementType());
 
   Value result;
   if (weight.isLookup) {
@@ -195,17 +189,21 @@ OwningOpRef<func::FuncOp> Recipe::outlineUnfused(const Weight &weight,
     result.setType(type);
   } else {
     TensorValue matrix = builder.reshape(value, getShape(value).take_back(2));
-    result = builder.call(
+    auto scale = [&](TensorValue unscaled) {
+      if (!weight.scale)
+        return unscaled;
+      auto factors = cast<TensorValue>(mapping.lookup(weight.scale));
+      return builder.call(kMul,
+                          {unscaled, builder.reshape(factors, {weight.rows})},
+                          unscaled.getType());
+    };
+    TensorValue product = builder.call(
         element.isInteger() ? "aten::_int_mm" : "aten::mm",
-        {input, weight.isTransposed ? matrix : builder.transpose(matrix)},
+        {weight.isAdjoint ? scale(input) : input,
+         weight.isTransposed != weight.isAdjoint ? matrix
+                                                 : builder.transpose(matrix)},
         type);
-    if (weight.scale)
-      result = builder.call(
-          kMul,
-          {result,
-           builder.reshape(cast<TensorValue>(mapping.lookup(weight.scale)),
-                           {weight.rows})},
-          type);
+    result = weight.isAdjoint ? product : scale(product);
   }
   finish(builder, function, result);
   return function;

@@ -5,6 +5,7 @@
 #define HUSK_LIB_DIALECT_HUSK_TRANSFORMS_RECIPE_H
 
 #include "FormFinder.h"
+#include "llvm/ADT/SetVector.h"
 
 namespace husk {
 
@@ -27,6 +28,8 @@ struct Weight {
   TensorValue scale;
   /// Where the activations are.
   llvm::StringRef device;
+  /// Whether `user` sums over the rows, as the gradient of an input does.
+  bool isAdjoint = false;
   /// Whether `user` picks rows, and multiplies nothing.
   bool isLookup = false;
   /// Whether `user` takes the input and then the parts of the weight.
@@ -35,6 +38,17 @@ struct Weight {
   /// the form from a copy of `user`, which it does not run.
   WeightForm (*unpack)(TorchBuilder &builder, TorchOp user,
                        const Weight &weight) = nullptr;
+};
+
+/// All that a weight depends on, through operands and through memory.
+struct Slice {
+  static Slice of(const Weight &weight, const Aliasing &aliasing);
+
+  llvm::SetVector<mlir::Value> arguments;
+  /// In their order in the block.
+  llvm::SmallVector<mlir::Operation *> ops;
+  /// If not empty, why those cannot run at another time.
+  std::string obstacle;
 };
 
 /// The parts of a `husk.pack`.

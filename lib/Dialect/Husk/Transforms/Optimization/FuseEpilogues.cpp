@@ -23,6 +23,7 @@ static bool isRowOp(Operation *op) {
 /// Whether `product` has taken over the work of its only user.
 static bool absorb(DequantMatmulOp product, TorchOp user) {
   if (!classifyRowOp(user) || product.getActivation() ||
+      product.getTransposed() ||
       user.getResult(0).getType() != product.getType() ||
       isWrittenBetween(product, user))
     return false;

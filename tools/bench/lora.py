@@ -1,0 +1,98 @@
+"""One LoRA step on a Llama of 135M parameters in NF4, beside Inductor and eager PyTorch."""
+
+import ctypes
+import functools
+import gc
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import husk
+from bench.models import seeded_llama
+from bench.timing import print_goal, print_table, read_memory, side_by_side, time_once
+
+TOKENS = 128
+EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "lora_nf4.py"
+NAMES = ("husk.jit", "Husk backend", "Inductor", "eager")
+
+
+def make_model() -> Any:
+    spec = importlib.util.spec_from_file_location("lora_nf4", EXAMPLE)
+    assert spec and spec.loader
+    example = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(example)
+    model = seeded_llama().train()
+    example.add_adapters(model)
+    return model
+
+
+def make_step(name: str, model: Any, options: dict[str, Any]) -> Callable[[], None]:
+    wrappers: dict[str, Callable[[Any], Any]] = {
+        "husk.jit": functools.partial(husk.jit, options=options),
+        "Husk backend": functools.partial(torch.compile, backend="husk", options=options),
+        "Inductor": torch.compile,
+        "eager": lambda forward: forward,
+    }
+    forward = wrappers[name](model.forward)
+    tokens = torch.randint(0, model.config.vocab_size, (1, TOKENS))
+    optimizer = torch.optim.AdamW((p for p in model.parameters() if p.requires_grad), fused=True)
+
+    @torch.enable_grad()
+    def step() -> None:
+        forward(tokens, labels=tokens, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def print_memory(name: str, options: dict[str, Any]) -> None:
+    """Runs in a process of its own, whose large blocks go back to the system when freed."""
+    step = make_step(name, make_model(), options)
+    step()
+    first = read_memory("VmHWM")
+    step()
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    resting = read_memory("VmRSS")
+    step()
+    print(json.dumps([resting, read_memory("VmHWM"), first]))
+
+
+def measure_memory(name: str, options: dict[str, Any]) -> list[float]:
+    """Megabytes between steps, at the peak of a step, and at the peak of the first."""
+    command = [sys.executable, "-m", "bench.lora", name, json.dumps(options)]
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
+    output = subprocess.check_output(command, env=environment, text=True)
+    return [size / 1e6 for size in json.loads(output.splitlines()[-1])]
+
+
+def run(options: dict[str, Any]) -> None:
+    model = make_model()
+    steps = {name: make_step(name, model, options) for name in NAMES}
+    first = {name: time_once(step) for name, step in steps.items()}
+    times = side_by_side(steps, rounds=5, repeats=2)
+    memory = {name: measure_memory(name, options) for name in NAMES}
+
+    rows = [["", "s a step", "cold first step, s", "MB at rest", "MB at the peak", "first step"]]
+    for name in NAMES:
+        sizes = (f"{size:.0f}" for size in memory[name])
+        rows.append([name, f"{times[name]:.2f}", f"{first[name]:.0f}", *sizes])
+    print_table(f"LoRA on a 135M Llama in NF4 and float32, {TOKENS} tokens", rows)
+    for own in NAMES[:2]:
+        print_goal(f"{own}: speed over eager", times["eager"] / times[own], least=1.5)
+        print_goal(f"{own}: speed over Inductor", times["Inductor"] / times[own], least=1)
+        for peer in NAMES[2:]:
+            print_goal(f"{own}: peak memory over {peer}", memory[own][1] / memory[peer][1], most=1)
+
+
+if __name__ == "__main__":
+    print_memory(sys.argv[1], json.loads(sys.argv[2]))
