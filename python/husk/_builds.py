@@ -79,9 +79,12 @@ class Builds:
         # An unfused weight needs no kernel, so this ends unless another thread keeps writing.
         for _ in range(8):
             try:
-                return method(build.executable, inputs)
+                result = method(build.executable, inputs)
             except native.LayoutsChanged as changed:
                 build = self._build = self._rebuild(build, changed.args[0])
+            else:
+                self._builds.pop((), None)  # The one that only measures has done its job.
+                return result
         raise HuskError(f"{self._source_line}: the weights keep changing while they are packed")
 
     def _rebuild(self, old: _Build, measurements: dict[int, tuple[str, str]]) -> _Build:

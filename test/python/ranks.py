@@ -63,6 +63,15 @@ for function, (a, b) in ((local, whole), (distributed, float8)):
             assert_close(actual, F.linear(F.linear(x, a).relu(), b))
             assert not (messages and step in (2, 4)), messages
 
+with torch.enable_grad():
+    for function in (local, distributed):
+        for fast in (husk.jit(function), torch.compile(function, backend="husk")):
+            for step in range(2):
+                x = torch.randn(3, 256, requires_grad=True)
+                mixed = function if (rank, step) == (1, 0) else fast
+                both = (torch.autograd.grad(f(x).square().sum(), x)[0] for f in (mixed, function))
+                assert_close(*both)
+
 fast = husk.jit(lambda x: collectives.all_reduce(x, "sum", mesh) * 1)
 for _ in range(2):
     assert fast(torch.ones(2)).tolist() == [size, size]

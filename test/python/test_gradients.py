@@ -12,10 +12,19 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import husk
+from formats import TernaryWeight
 from husk._native import native
 from libraries import LIBRARIES, quantized
 from random_formats import RandomFormat
-from support import BOUNDS, FORMATS, assert_close, error_in_norm, quantized_linear, retraces
+from support import (
+    BOUNDS,
+    FORMATS,
+    assert_close,
+    error_in_norm,
+    quantized_linear,
+    retraces,
+    tiny_llama,
+)
 
 FRONT_ENDS = {"jit": husk.jit, "backend": lambda f, **kw: torch.compile(f, backend="husk", **kw)}
 #: Eager has no derivative for these, or gives the input no gradient.
@@ -408,6 +417,24 @@ def test_a_backward_with_effects_runs_eagerly_and_once(effect, reason):
     assert COUNTS["calls"] + COUNTS["total"] == 3 * (effect is not branch)
 
 
+def test_a_function_that_changes_the_history_of_an_input_runs_eagerly():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            return x.mul_(2)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 5
+
+    fast, x = husk.jit(lambda y: Doubled.apply(y).shape), leaf(3)
+    with pytest.warns(husk.HuskWarning, match="autograd history of y"):
+        for _ in range(2):
+            fast(y := x * 1)
+            assert torch.autograd.grad(y.sum(), x)[0].tolist() == [5, 5, 5]
+
+
 def penalty(function, x):
     (gradient,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
     return torch.autograd.grad(gradient.square().sum(), x)[0]
@@ -452,3 +479,38 @@ def test_batched_gradients_are_refused():
     result = husk.jit(Block())(x)
     with pytest.raises(husk.HuskError, match="batched"):
         torch.autograd.grad(result, x, torch.ones(2, 3, 64), is_grads_batched=True)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_language_model_with_checkpoints(compile, attention):
+    with torch.no_grad():
+        model = tiny_llama().train()
+    model.set_attn_implementation(attention)
+    model.gradient_checkpointing_enable()
+    model.model.embed_tokens.requires_grad_(False)
+    fast = compile(model)
+    for length in (9, 12, 7):
+        tokens = torch.randint(200, (2, length))
+        actual, expected = (
+            torch.autograd.grad(f(tokens, labels=tokens).loss, trained(model))
+            for f in (fast, model)
+        )
+        assert_close(torch.cat(actual), torch.cat(expected))
+
+
+def test_a_trace_keeps_no_temporaries_of_a_dequantization():
+    class Scaled(TernaryWeight):
+        def scaled(self, values):
+            return values * self.scale
+
+        def dequantize(self):
+            return self.scaled(super().dequantize())
+
+    weight = Scaled.from_dense(torch.randn(37, 256))
+    gc.collect()
+    gc.disable()
+    try:
+        husk.jit(lambda x: F.linear(x, weight))(torch.randn(3, 256))
+        assert not [t for t in gc.get_objects() if type(t) is torch.Tensor and t.shape == (37, 256)]
+    finally:
+        gc.enable()

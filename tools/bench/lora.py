@@ -57,18 +57,17 @@ def print_memory(name: str, options: dict[str, Any]) -> None:
     """Runs in a process of its own, whose large blocks go back to the system when freed."""
     step = make_step(name, make_model(), options)
     step()
-    first = read_memory("VmHWM")
     step()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     resting = read_memory("VmRSS")
     step()
-    print(json.dumps([resting, read_memory("VmHWM"), first]))
+    print(json.dumps([resting, read_memory("VmHWM")]))
 
 
 def measure_memory(name: str, options: dict[str, Any]) -> list[float]:
-    """Megabytes between steps, at the peak of a step, and at the peak of the first."""
+    """The megabytes of the whole process, between two steps and at the peak of one."""
     command = [sys.executable, "-m", "bench.lora", name, json.dumps(options)]
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
     output = subprocess.check_output(command, env=environment, text=True)
@@ -82,7 +81,7 @@ def run(options: dict[str, Any]) -> None:
     times = side_by_side(steps, rounds=5, repeats=2)
     memory = {name: measure_memory(name, options) for name in NAMES}
 
-    rows = [["", "s a step", "cold first step, s", "MB at rest", "MB at the peak", "first step"]]
+    rows = [["", "s a step", "cold first step, s", "MB at rest", "MB at the peak"]]
     for name in NAMES:
         sizes = (f"{size:.0f}" for size in memory[name])
         rows.append([name, f"{times[name]:.2f}", f"{first[name]:.0f}", *sizes])

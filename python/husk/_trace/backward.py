@@ -77,6 +77,8 @@ class BackwardTracer:
                 for node in values.snapshot.nodes
                 if is_a(node.given, torch.Tensor) and node.given.requires_grad
             ]
+            if changed := next((node for node in values.snapshot.nodes if node.check), None):
+                raise UnsupportedError(f"it changes the sizes or requires_grad of {changed.path}")
             graph = native.Subgraph([node.given for node in inputs], outputs)
             described = self._describe_outputs(graph)
             tangents = self._emit_tangents()
@@ -161,6 +163,15 @@ class BackwardTracer:
             raise UnsupportedError(f"its backward pass changes {changed.path}")
         if recorder.external_writes != writes:
             raise UnsupportedError("its backward pass writes to a tensor that it has not made")
+
+
+def check_histories(values: Values, first_node: int) -> None:
+    """A replay can't give a tensor from outside a new history. A Function or a handler may have,
+    without any op that shows it. `first_node` is autograd's count when the trace began."""
+    for node in values.loaded if values.recorder.external_writes else ():
+        step = node.given.grad_fn if is_a(node.given, torch.Tensor) else None
+        if step is not None and step._sequence_nr() >= first_node:
+            raise UnsupportedError(f"the program changes the autograd history of {node.path}")
 
 
 def _is_mutable(node: Node) -> bool:

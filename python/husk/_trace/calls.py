@@ -64,15 +64,14 @@ def _record(
 
 
 def record_lookup(values: Values, receiver: Any, lookup: Lookup, run: Callable[[], Any]) -> Any:
+    # `head` lasts as long as the trace, and so must not hold the arguments.
+    op, name = lookup.op, lookup.name
+
     def begin(body: Body) -> tuple[Cases, Callable[[], Parts]]:
         def head() -> Parts:
             target, *rest = body.operands
-            parts: list[str | Value | list[Value]] = [
-                lookup.op,
-                target,
-                f" {syntax.string(lookup.name)}",
-            ]
-            if lookup.op.startswith("husk.setattr"):
+            parts: list[str | Value | list[Value]] = [op, target, f" {syntax.string(name)}"]
+            if op.startswith("husk.setattr"):
                 parts += [" = ", rest.pop(0)]
             return [*parts, "(", rest, ")"] if rest else parts
 

@@ -13,7 +13,7 @@ from husk import _ambient
 from husk._objects import is_a
 from husk._trace import facts, ir, places
 from husk._trace.attributes import AttributeWatcher
-from husk._trace.backward import BackwardTracer, Differentiation
+from husk._trace.backward import BackwardTracer, Differentiation, check_histories
 from husk._trace.checkpoints import CheckpointWatcher
 from husk._trace.dynamic import Dynamic, Policy
 from husk._trace.escapes import EscapeWatcher
@@ -128,6 +128,7 @@ class _Attempt:
         self._operators = OperatorWatcher(values, self._executor)
         self._ambient = _ambient.current()
         self._text = ""
+        self._first_node = torch._C._autograd._get_sequence_nr()
         self._differentiation: Differentiation | None = None
         self._undifferentiated: str | None = None
         #: Whether the backward pass has freed the history of the result.
@@ -240,6 +241,7 @@ class _Attempt:
                 raise UnsupportedError("the program leaves grad mode, autocast or the like changed")
             recorder.main.results.append(recorder.main.use(values.value_of(result)))
             values.synchronize_all()
+            check_histories(values, self._first_node)
 
     def _trace_backward(self, result: Any) -> None:
         recorder = self._recorder

@@ -313,9 +313,10 @@ class Values:
         if is_leaf == binding.is_leaf:
             return
         if is_wrapper(tensor):
-            raise UnsupportedError(
+            self.recorder.need_backward(
                 f"the program creates a {type(tensor).__name__} that needs a gradient"
             )
+            return
         binding.is_leaf, data = is_leaf, self.unwrap(binding.value)
         tail = f", {syntax.constant(is_leaf)}) writes [0] grad : ({data.type}) -> ()"
         self.recorder.emit(['husk.op "aten::requires_grad_"(', data, tail])

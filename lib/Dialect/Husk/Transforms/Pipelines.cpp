@@ -38,6 +38,8 @@ void husk::buildOptimizePipeline(OpPassManager &manager) {
   manager.addPass(createFuseEpiloguesPass());
   manager.addPass(createFuseElementwisePass());
   manager.addNestedPass<func::FuncOp>(createDropDeadOpsPass());
+  // Last, since the passes above stop at a write.
+  manager.addPass(createOverwriteGradientsPass());
 }
 
 void husk::registerHuskPipelines() {

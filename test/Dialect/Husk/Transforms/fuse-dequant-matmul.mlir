@@ -53,7 +53,7 @@ module attributes {husk.layouts = [#husk.layout<bits = 8, group = 0, scale = f32
 
 // CHECK-LABEL: @products_that_stay
 // CHECK-SAME: reason = "measured and refused"
-// CHECK-SAME: reason = "the product needs a gradient;
+// CHECK-SAME: reason = "the product needs a gradient,
 // CHECK-SAME: reason = "the program writes to the weight;
 // CHECK-NOT: husk.pack
 module attributes {husk.layouts = ["measured and refused"]} {

@@ -142,6 +142,15 @@ def ShareValuesPass : Pass<"husk-share-values", "::mlir::ModuleOp"> {
     Statistic<"numConstant", "constant", "Ops found to be constant">];
 }
 
+def OverwriteGradientsPass : Pass<"husk-overwrite-gradients", "::mlir::ModuleOp"> {
+  let summary = "Let the backward op of a softmax write over its gradient";
+  let description = [{
+    It applies on the CPU, where nothing else uses that gradient. A language
+    model's memory is at its peak in this op, with three tensors of logits.
+  }];
+  let statistics = [Statistic<"numOverwritten", "overwritten", "Ops made in-place">];
+}
+
 def CollapseViewsPass : Pass<"husk-collapse-views", "::mlir::ModuleOp"> {
   let summary = "Replace a chain of views by one view, or by none";
   let description = [{

@@ -4,6 +4,7 @@ add_husk_library(HuskOptimization
   FuseElementwise.cpp
   FuseEpilogues.cpp
   MergeLaunches.cpp
+  OverwriteGradients.cpp
   PlanMemory.cpp
   ShareValues.cpp
   Views.cpp
