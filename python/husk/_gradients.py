@@ -29,7 +29,7 @@ class Gradients:
         self._saved: list[int] = layout["saved"]
         self._state = frozenset(layout["state"])
         #: For each set of outputs that have got a gradient together.
-        self._backwards: dict[tuple[int, ...], Builds] = {}
+        self.backwards: dict[tuple[int, ...], Builds] = {}
         self._gated = _order_related(traced)
 
     def call(self, run: Run, arguments: list[Any], inputs: Sequence[torch.Tensor]) -> list[Any]:
@@ -76,13 +76,13 @@ class Gradients:
                 tangent = torch.zeros((), dtype=dtype, device=device).expand(size)
             arguments.append(self._make_plain(tangent))
 
-        builds = self._backwards.get(present) or self._builds.make_backward(present)
+        builds = self.backwards.get(present) or self._builds.make_backward(present)
         try:
             results = builds.call(ctx.run, arguments)
         except native.RolledBack as error:
             raise RuntimeError(str(error)) from None
-        if present not in self._backwards:
-            self._backwards[present] = builds
+        if present not in self.backwards:
+            self.backwards[present] = builds
             self._warn_of_unfused(builds)
         return [
             results[at] if kind == "result" else None for kind, at in builds.boundary["returns"]

@@ -22,6 +22,7 @@ class History(Policy):
         self._failed: set[frozenset[Hashable]] = set()
         #: If the last trace gave up, the function may have effects that can't be undone.
         self._has_given_up = False
+        self._has_backward = False
 
     def choose(self, snapshot: Snapshot) -> Dynamic:
         dynamic, chosen = Dynamic(), set()
@@ -60,8 +61,10 @@ class History(Policy):
         if not is_symbolic:
             self._routes.add(trace.sites)
             self._has_given_up = trace.failure is not None
-        elif trace.failure:
+            self._has_backward |= trace.differentiation is not None
+        elif trace.failure or (trace.undifferentiated and self._has_backward):
             self._failed.add(self._choice)
+            return None if trace.failure else trace.undifferentiated
         elif not trace.expects_fakes and trace.sites not in self._routes:
             # `type(x)` tells a fake tensor from a real one, and no patch can hide that.
             return "with fake tensors the function takes a way that it has not taken with real ones"

@@ -36,7 +36,7 @@ def test_the_bundle_checks_its_kernels(tmp_path):
     command = [sys.executable, "-c", WITHOUT, folder / "run.py", "--simulate", "--json", results]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert "FAILED check-spoilt: with 200 rows the error is 0.007" in done.stdout, done.stderr
-    assert done.stdout.endswith("6 of 7 cases passed on the simulator\n"), done.stdout
+    assert done.stdout.endswith("7 of 8 cases passed on the simulator\n"), done.stdout
     assert done.returncode == 1
     assert json.loads(results.read_text())["check-tile_packed"]["error"] < 1e-2
 

@@ -96,7 +96,7 @@ def saved_tensors():
 
 def find_backward(result):
     """The programs of the backward pass that has run for `result`."""
-    (builds,) = result.grad_fn.gradients._backwards.values()
+    (builds,) = result.grad_fn.gradients.backwards.values()
     return builds
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torchao.quantization import to_nf4
 
 import husk
 from bench.models import seeded_llama
@@ -74,7 +75,30 @@ def measure_memory(name: str, options: dict[str, Any]) -> list[float]:
     return [size / 1e6 for size in json.loads(output.splitlines()[-1])]
 
 
+def measure_product(options: dict[str, Any], size: int = 4096) -> None:
+    weight = to_nf4(torch.randn(size, size), 64, 64)
+    dense = weight.get_original_weight()
+    x, tangent = torch.randn(TOKENS, size, requires_grad=True), torch.randn(TOKENS, size)
+
+    def differentiate(layer: Callable[..., Any], weight: torch.Tensor) -> Callable[[], object]:
+        with torch.enable_grad():
+            result = layer(x, weight)
+        return functools.partial(torch.autograd.grad, result, x, tangent, retain_graph=True)
+
+    linear = torch.nn.functional.linear
+    contestants = {
+        "Husk, NF4": differentiate(husk.jit(linear, options=options), weight),
+        "eager, NF4": differentiate(linear, weight),
+        "eager, dense float32": differentiate(linear, dense),
+    }
+    rows = [[name, f"{time * 1e3:.1f}"] for name, time in side_by_side(contestants).items()]
+    print_table(
+        f"The gradient of {TOKENS} rows through {size} x {size} weights", [["", "ms"], *rows]
+    )
+
+
 def run(options: dict[str, Any]) -> None:
+    measure_product(options)
     model = make_model()
     steps = {name: make_step(name, model, options) for name in NAMES}
     first = {name: time_once(step) for name, step in steps.items()}

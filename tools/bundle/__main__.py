@@ -39,8 +39,7 @@ def compile_case(model: nn.Module, x: Tensor, architectures: tuple[int, ...]) ->
             (product,) = program.report().fused
             entry = program._example
             text = entry.emit("program").encode()
-            packed = torch.frombuffer(bytearray(gzip.compress(text)), dtype=torch.uint8)
-            case["programs"][kind, architecture] = packed
+            case["programs"][kind, architecture] = _compress(text)
         objects = entry.match(_ambient.current(), [example, model])
         assert objects
         inputs = entry.find_inputs(objects)
@@ -50,6 +49,10 @@ def compile_case(model: nn.Module, x: Tensor, architectures: tuple[int, ...]) ->
     schemas = {op["schema"] for op in _walk(json.loads(text.splitlines()[1])) if "schema" in op}
     case["is_portable"] = all(re.fullmatch(r"aten::(?!.*for_cpu).*", name) for name in schemas)
     return case | {"format": product.format, "bits": product.bits}
+
+
+def _compress(text: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(gzip.compress(text)), dtype=torch.uint8)
 
 
 def _walk(value: Any) -> Iterator[dict[str, Any]]:
@@ -63,6 +66,28 @@ def _walk(value: Any) -> Iterator[dict[str, Any]]:
 def make_check(model: nn.Module, x: Tensor, expected: Tensor, bound: float) -> Case:
     facts = {"x": x, "expected": expected.float(), "bound": bound, "rows": ROWS}
     return compile_case(model, x, (80,)) | facts
+
+
+def make_gradient_check(model: Any, bound: float) -> Case:
+    """The backward program of a product. It takes the weight's parts, and then a gradient."""
+    x = torch.zeros(2, model.in_features, dtype=model.dtype, requires_grad=True)
+    program = husk.export(model, (x,), None, ({0: torch.export.Dim.AUTO},), "cuda:sm_80")
+    with torch.enable_grad():
+        result = husk.testing.simulate(program, x)
+        inputs = [*(part for part, _ in result.grad_fn.held.values()), None]
+        result.sum().backward()
+    (backward,) = result.grad_fn.gradients.backwards.values()
+    text = _compress(backward.emit("program").encode())
+    tangent = torch.randn(max(ROWS), result.size(1), dtype=model.dtype)
+    return {
+        "programs": {("one", 80): text, ("any", 80): text},
+        "inputs": {"one": inputs, "any": inputs},
+        "x": tangent,
+        "expected": tangent.float() @ model.dequantize().float(),
+        "bound": bound,
+        "rows": ROWS,
+        "is_portable": True,
+    }
 
 
 def make_timing(model: nn.Module, size: int) -> Case:
@@ -90,6 +115,10 @@ def list_cases(size: int) -> dict[str, Callable[[], Case]]:
         expected = model(x) if is_lookup else model.exact(x)
         return make_check(model, x, expected, support.BOUNDS[model.dtype])
 
+    def transposed(name: str) -> Case:
+        model = cuda.Coded((165, 301), *cuda.LAYOUTS[name])
+        return make_gradient_check(model, support.BOUNDS[model.dtype])
+
     def tiles() -> Case:
         layer, dense = cuda.tile_packed(43, 1100, 128)
         x = torch.randn(max(ROWS), 1100, dtype=cuda.BF16)
@@ -108,6 +137,7 @@ def list_cases(size: int) -> dict[str, Callable[[], Case]]:
         **{f"check-{name}": partial(library, name) for name in libraries.LIBRARIES},
         **{f"check-{name}": partial(layout, name, False) for name in cuda.LAYOUTS},
         **{f"check-rows_{name}": partial(layout, name, True) for name in cuda.LAYOUTS},
+        **{f"check-transposed_{name}": partial(transposed, name) for name in cuda.LAYOUTS},
         "check-tile_packed": tiles,
         "time-tile_packed": time_tiles,
         "time-int4": lambda: time_coded(range(-8, 8), 128),

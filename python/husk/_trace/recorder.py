@@ -3,6 +3,7 @@
 import contextlib
 import types
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -42,6 +43,7 @@ class Recorder:
         #: Those that its operators have given results on.
         self.gpus: set[torch.device] = set()
         self.questions: dict[Question, None] = {}
+        self._shared: dict[Any, Any] = {}
 
     @property
     def is_recording(self) -> bool:
@@ -99,14 +101,20 @@ class Recorder:
             if not isinstance(part, str):
                 for value in [part] if isinstance(part, Value) else part:
                     self.body.use(value)
-        results = [Value(type, self.body) for type in types]
-        self.body.ops.append(Op(results, parts, self.here()))
+        return self._append(self.body.ops, self.body, parts, types)
+
+    def _append(
+        self, ops: list[Any], home: Body, parts: Parts, types: Sequence[str]
+    ) -> list[Value]:
+        """A model repeats its texts, and Python seldom gives small objects' memory back."""
+        share = self._shared.setdefault
+        results = [Value(share(type, type), home) for type in types]
+        parts = tuple(share(p, p) if isinstance(p, str) else p for p in parts if p != "")
+        ops.append(Op(tuple(results), parts, share(place := self.here(), place)))
         return results
 
     def emit_one(self, parts: Parts, type: str) -> Value:
         return self.emit(parts, [type])[0]
 
     def emit_first(self, parts: Parts, types: Sequence[str] = ()) -> list[Value]:
-        results = [Value(type, self.main) for type in types]
-        self.prologue.append(Op(results, parts, self.here()))
-        return results
+        return self._append(self.prologue, self.main, parts, types)
