@@ -8,8 +8,19 @@ wins. The cache only saves time: where it can't be used, Husk compiles.
 import contextlib
 import hashlib
 import os
+import re
 import tempfile
+import time
 from pathlib import Path
+
+from husk.errors import HuskError
+
+_DEFAULT_MEGABYTES = 1000
+_PARTIAL = ".partial-"
+#: After this long, a partial entry is that of a process that has died.
+_PARTIAL_SECONDS = 3600
+#: The folder may be one that also holds the user's own files.
+_ENTRY = re.compile("[0-9a-f]{64}")
 
 
 def folder() -> Path:
@@ -18,30 +29,62 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "husk")
 
 
+def _find_limit() -> int:
+    given = os.environ.get("HUSK_CACHE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
+    if not given.isdecimal():
+        raise HuskError(f"HUSK_CACHE_MB must be a number of megabytes, not {given!r}")
+    return int(given) * 10**6
+
+
 def _checksum(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).digest()
 
 
 def load(key: str) -> bytes | None:
     try:
-        with open(folder() / key, "rb") as file:
+        with open(os.open(folder() / key, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             # Entries hold machine code, so another user's are not to be run.
             if os.fstat(file.fileno()).st_uid != os.geteuid():
                 return None
-            checksum, content = file.read(hashlib.sha256().digest_size), file.read()
+            data = file.read() or b""
+            with contextlib.suppress(OSError):
+                os.utime(file.fileno())
     except OSError:
         return None
-    return content if checksum == _checksum(key, content) else None
+    size = hashlib.sha256().digest_size
+    return data[size:] if data[:size] == _checksum(key, data[size:]) else None
 
 
 def store(key: str, content: bytes) -> None:
+    data = _checksum(key, content) + content
+    if (room := _find_limit() - len(data)) < 0:
+        return
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(prefix=".partial-", dir=folder())
+        _shrink(room)
+        descriptor, temporary = tempfile.mkstemp(prefix=_PARTIAL, dir=folder())
         try:
             with open(descriptor, "wb") as file:
-                file.write(_checksum(key, content) + content)
+                file.write(data)
             os.replace(temporary, folder() / key)
         except BaseException:
             os.unlink(temporary)
             raise
+
+
+def _shrink(room: int) -> None:
+    """Keeps the entries used last that fit in `room` bytes. Others may be removing some too."""
+    entries = []
+    for path in folder().iterdir():
+        with contextlib.suppress(OSError):
+            status = path.lstat()
+            if _ENTRY.fullmatch(path.name) and status.st_uid == os.geteuid():
+                entries.append((status.st_mtime_ns, status.st_size, path))
+            elif (
+                path.name.startswith(_PARTIAL) and status.st_mtime < time.time() - _PARTIAL_SECONDS
+            ):
+                path.unlink()
+    for _, size, path in sorted(entries, reverse=True):
+        if (room := room - size) < 0:
+            with contextlib.suppress(OSError):
+                path.unlink()

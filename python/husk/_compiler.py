@@ -31,11 +31,11 @@ def compile_module(text: str, emit: str, options: Options, source_line: str) -> 
         command.append("--mlir-print-local-scope")
     try:
         identity = compiler.stat()
-        facts = [*command[1:], identity.st_size, identity.st_mtime_ns, _describe_processor(), text]
+        facts = [*command, identity.st_size, identity.st_mtime_ns, _describe_processor(), text]
         key = hashlib.sha256(repr(facts).encode()).hexdigest()
         if (cached := _cache.load(key)) is not None:
             return cached
-        child = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+        child = _run(command, text)
     except OSError as error:
         raise _failure(command, text, f"it could not be started: {error}", source_line) from error
 
@@ -48,6 +48,18 @@ def compile_module(text: str, emit: str, options: Options, source_line: str) -> 
     places = [place for place in _DIAGNOSTIC.findall(log) if not place.startswith("<stdin>")]
     log = "\n".join(log.splitlines()[:_MAX_LOG_LINES])
     raise _failure(command, text, log, places[-1] if places else source_line)
+
+
+def _run(command: list[str], text: str) -> subprocess.CompletedProcess[bytes]:
+    """`subprocess.run`, which after Ctrl-C does not wait for the child that it has killed."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as child:
+        try:
+            output, log = child.communicate(text.encode())
+        finally:
+            child.kill()
+            child.wait()
+    return subprocess.CompletedProcess(command, child.returncode, output, log)
 
 
 def _failure(command: list[str], text: str, log: str, source_line: str) -> CompileError:

@@ -1,13 +1,18 @@
 """The disk cache of compiled programs."""
 
+import errno
+import os
+import resource
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 
 import husk
+from husk import _cache
 from husk._tools import find_tool
 from support import assert_accurate, quantized_linear
 
@@ -65,3 +70,60 @@ def test_concurrent_processes(cache):
     children = [subprocess.Popen(command, cwd=Path(__file__).parent) for _ in range(3)]
     assert [child.wait() for child in children] == [0, 0, 0]
     assert [len(entry.name) for entry in cache.iterdir()] == [64, 64]
+
+
+def test_entries_are_private_and_others_are_not_loaded(cache, monkeypatch):
+    _cache.store(key := "a" * 64, b"code")
+    assert (cache / key).stat().st_mode & 0o077 == 0 and _cache.load(key) == b"code"
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert _cache.load(key) is None
+
+
+def test_a_pipe_in_the_place_of_an_entry(cache):
+    cache.mkdir()
+    os.mkfifo(cache / ("a" * 64))
+    assert _cache.load("a" * 64) is None
+
+
+def test_the_entries_used_longest_ago_make_room(cache, monkeypatch):
+    monkeypatch.setenv("HUSK_CACHE_MB", "1")
+    cache.mkdir()
+    (cache / "notes.txt").write_bytes(bytes(2_000_000))
+    (cache / ".partial-of-a-crash").touch()
+    os.utime(cache / ".partial-of-a-crash", (0, 0))
+    for age, letter in enumerate("abc"):
+        _cache.store(letter * 64, bytes(300_000))
+        os.utime(cache / (letter * 64), (age, age))
+    assert _cache.load("a" * 64)
+    _cache.store("d" * 64, bytes(300_000))
+    _cache.store("e" * 64, bytes(1_100_000))
+    assert sorted(entry.name[0] for entry in cache.iterdir()) == ["a", "c", "d", "n"]
+
+
+def test_a_limit_that_is_no_number(cache, monkeypatch):
+    monkeypatch.setenv("HUSK_CACHE_MB", "2G")
+    with pytest.raises(husk.HuskError, match="HUSK_CACHE_MB must be a number of megabytes"):
+        run()
+
+
+def test_a_read_only_cache_still_serves(cache, count_compiles, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    run()
+    cold = count_compiles()
+    monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    monkeypatch.setattr(os, "utime", refuse)
+    run()
+    assert count_compiles() == cold
+    run(precision="exact")
+
+
+def test_a_full_disk_leaves_nothing_behind(cache):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        _cache.store("a" * 64, bytes(1000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(cache.iterdir())

@@ -6,6 +6,7 @@ thread that traces.
 
 import contextlib
 import gc
+import os
 import threading
 import types
 from collections.abc import Iterator, Mapping
@@ -54,8 +55,26 @@ class _Turn:
         finally:
             self.thread, self.is_abandoned = None, False
 
+    def hold_across_forks(self) -> None:
+        """A child must not start with another thread's patches and lock, but not the thread."""
+        holding = threading.local()
+
+        def before() -> None:
+            holding.stack = contextlib.ExitStack()
+            holding.is_taken = holding.stack.enter_context(self.taken())
+
+        def in_child() -> None:
+            holding.stack.close()
+            if not holding.is_taken:  # The patches of an abandoned trace do nothing.
+                self._lock, self.thread, self.is_abandoned = threading.RLock(), None, False
+
+        os.register_at_fork(
+            before=before, after_in_parent=lambda: holding.stack.close(), after_in_child=in_child
+        )
+
 
 TURN = _Turn()
+TURN.hold_across_forks()
 
 
 def _metaclass(cls: type) -> Any:
