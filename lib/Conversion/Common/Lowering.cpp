@@ -15,13 +15,9 @@ Type WeightUse::getActivation() const {
 SmallVector<Value>
 WeightUse::getLeadingSizes(ImplicitLocOpBuilder &builder) const {
   SmallVector<Value> sizes;
-  for (auto [dim, size] : llvm::enumerate(getType().getShape().drop_back())) {
-    if (ShapedType::isDynamic(size))
-      sizes.push_back(
-          ExtentOp::create(builder, builder.getI64Type(), getInput(), dim));
-    else
-      sizes.push_back(arith::ConstantIntOp::create(builder, size, 64));
-  }
+  for (auto [dim, size] : llvm::enumerate(getType().getShape().drop_back()))
+    sizes.push_back(
+        materializeSize(builder, size, getInput(), static_cast<int64_t>(dim)));
   return sizes;
 }
 
@@ -36,6 +32,13 @@ SmallVector<WeightUse> husk::findWeightUses(ModuleOp module, bool isOnGPU) {
       uses.push_back({op, pack});
   });
   return uses;
+}
+
+Value husk::materializeSize(ImplicitLocOpBuilder &builder, int64_t size,
+                            Value tensor, int64_t dim) {
+  if (ShapedType::isDynamic(size))
+    return ExtentOp::create(builder, builder.getI64Type(), tensor, dim);
+  return arith::ConstantIntOp::create(builder, size, 64);
 }
 
 Value husk::multiplySizes(ImplicitLocOpBuilder &builder, ValueRange sizes) {

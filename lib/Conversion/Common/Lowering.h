@@ -35,6 +35,10 @@ struct WeightUse {
 llvm::SmallVector<WeightUse> findWeightUses(mlir::ModuleOp module,
                                             bool isOnGPU);
 
+/// `size` as an i64. If it is dynamic, dimension `dim` of `tensor` has it.
+mlir::Value materializeSize(mlir::ImplicitLocOpBuilder &builder, int64_t size,
+                            mlir::Value tensor, int64_t dim);
+
 /// The product of `sizes`, which are i64.
 mlir::Value multiplySizes(mlir::ImplicitLocOpBuilder &builder,
                           mlir::ValueRange sizes);

@@ -1,6 +1,7 @@
 // Lowers attention with few queries to a launch of its kernel.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Common/Lowering.h"
 #include "Kernels.h"
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -70,10 +71,8 @@ void husk::lowerAttention(TorchOp op, ModuleOp kernels,
   auto constant = [&](int64_t value) -> Value {
     return arith::ConstantIntOp::create(b, value, 64);
   };
-  auto getSize = [&](TensorValue tensor, int64_t dim) -> Value {
-    if (ShapedType::isDynamic(getShape(tensor)[dim]))
-      return ExtentOp::create(b, b.getI64Type(), tensor, dim);
-    return constant(getShape(tensor)[dim]);
+  auto getSize = [&](TensorValue tensor, int64_t dim) {
+    return materializeSize(b, getShape(tensor)[dim], tensor, dim);
   };
   TensorValue query = op.getTensor(Query), keys = op.getTensor(Keys),
               mask = op.getTensor(Mask);

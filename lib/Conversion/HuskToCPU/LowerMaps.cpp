@@ -1,6 +1,7 @@
 // Lowers husk.map to a launch of its kernel.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Common/Lowering.h"
 #include "Kernels.h"
 #include "husk/Dialect/Husk/Analysis/RowOps.h"
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
@@ -17,11 +18,7 @@ static Value findSize(TorchBuilder &b, MapOp op, func::FuncOp body,
     int64_t own = dim + std::ssize(getShape(view)) - op.getType().getRank();
     if (own < 0 || getShape(view)[own] == 1)
       continue;
-    Value size;
-    if (ShapedType::isDynamic(getShape(view)[own]))
-      size = ExtentOp::create(b, b.getI64Type(), input, own);
-    else
-      size = arith::ConstantIntOp::create(b, getShape(view)[own], 64);
+    Value size = materializeSize(b, getShape(view)[own], input, own);
     greatest = b.createOrFold<arith::MaxSIOp>(greatest, size);
   }
   return greatest;

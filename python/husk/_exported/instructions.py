@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from husk._trace.schemas import Invocation
 from husk._trace.syntax import DTYPES_BY_NAME, ENUMS
 from husk.errors import UnsupportedError
 
@@ -70,12 +71,7 @@ def _call(instruction: dict[str, Any], operands: Iterator[Any]) -> list[torch.Te
             kwargs[parameter.name] = value
         else:
             args.append(value)
-    returned, declared = function(*args, **kwargs), function._schema.returns
-    new = [
-        value
-        for value, own in zip(returned if len(declared) > 1 else [returned], declared, strict=False)
-        if not (own.alias_info and own.alias_info.is_write)
-    ]
+    new = Invocation.bind(function, tuple(args), kwargs).new_results(function(*args, **kwargs))
     return [leaf for leaf in torch.utils._pytree.tree_leaves(new) if torch.is_tensor(leaf)]
 
 
