@@ -1,10 +1,25 @@
 cmake_minimum_required(VERSION 3.25)
+
+# Unless told otherwise, pip, and so tools/dev, uses the tools that come with MLIR.
+if(SKBUILD AND NOT DEFINED CMAKE_CXX_COMPILER AND NOT DEFINED ENV{CXX})
+  find_program(HUSK_CLANG clang++-22)
+  find_program(HUSK_LLD ld.lld-22)
+  if(HUSK_CLANG AND HUSK_LLD)
+    set(CMAKE_C_COMPILER clang-22)
+    set(CMAKE_CXX_COMPILER clang++-22)
+    set(ENV{LDFLAGS} "$ENV{LDFLAGS} -fuse-ld=lld")
+  endif()
+endif()
+
 project(Husk VERSION 0.1.0 LANGUAGES C CXX)
 
 option(HUSK_BUILD_COMPILER "Build the dialect, the passes and their tools (needs MLIR)" ON)
 option(HUSK_BUILD_RUNTIME "Build the runtime and its Python extension (needs torch)" ON)
 option(HUSK_BUILD_TESTS "Build the lit and GoogleTest suites" OFF)
 option(HUSK_BUILD_FUZZER "With the tests, build the fuzzer of the file readers (needs Clang)" OFF)
+option(HUSK_SANITIZE "Build with ASan and UBSan" OFF)
+string(COMPARE EQUAL "${SKBUILD_STATE}" wheel is_wheel)
+option(HUSK_STATIC_MLIR "Link MLIR into the tools, so that they run without it" ${is_wheel})
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -13,6 +28,12 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 add_compile_options(-Wall -Wextra -Wno-unused-parameter)
+if(HUSK_SANITIZE)
+  # Without vptr, which needs the type information of every library.
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers})
+  add_link_options(${sanitizers})
+endif()
 include_directories(include)
 include_directories(SYSTEM "${PROJECT_BINARY_DIR}/include") # What TableGen writes.
 

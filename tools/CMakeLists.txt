@@ -10,7 +10,7 @@ target_link_libraries(husk-lsp-server PRIVATE HuskInitAll)
 set(installed husk-opt husk-compile husk-lsp-server)
 
 # A plugin must share the one MLIR library of the mlir-opt that loads it.
-if(TARGET MLIR)
+if(husk_shares_mlir AND NOT HUSK_SANITIZE)
   add_library(HuskPlugin MODULE husk-plugin/HuskPlugin.cpp)
   target_link_libraries(HuskPlugin PRIVATE HuskInitAll)
   set_target_properties(HuskPlugin PROPERTIES

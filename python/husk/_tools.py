@@ -1,5 +1,6 @@
 """Finds the executables that come with the package, and starts them as console scripts."""
 
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -38,4 +39,8 @@ def husk_lsp_server() -> NoReturn:
 
 
 def husk_run() -> NoReturn:
+    # torch need not lie beside Husk, where the executable looks for it.
+    if (torch := importlib.util.find_spec("torch")) and torch.origin:
+        folders = os.environ.get("LD_LIBRARY_PATH"), str(Path(torch.origin).with_name("lib"))
+        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     _become("husk-run")

@@ -18,7 +18,10 @@ def examples(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["usage", "cuda", "simulator", "programs", "subclasses"])
+@pytest.mark.parametrize(
+    "page",
+    ["getting-started", "own-format", "usage", "cuda", "simulator", "programs", "subclasses"],
+)
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(examples(f"docs/{page}.md", "python")), {"__name__": page})

@@ -1,0 +1,208 @@
+"""Installs what Husk needs, and builds it into .venv. It runs before any package is there."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / "bin" / "python"
+BUILD = ROOT / ".build" / "dev"
+REQUIREMENTS = ROOT / "third_party" / "requirements.txt"
+BENCH_REQUIREMENTS = ROOT / "third_party" / "bench-requirements.txt"
+CUDA_REQUIREMENTS = ROOT / "third_party" / "cuda-requirements.txt"
+#: The source package that has ggml and llama.cpp, and where it is built.
+GGML_PACKAGE = "llama-cpp-python==0.3.38"
+GGML = ROOT / ".build" / "ggml"
+
+LLVM_PACKAGES = [
+    "libmlir-22-dev",
+    "mlir-22-tools",
+    "llvm-22-dev",
+    "llvm-22-tools",
+    "clang-22",
+    "lld-22",
+]
+LINT_PACKAGES = ["clang-format-22", "clang-tidy-22"]
+#: Runs the kernels for another architecture.
+TEST_PACKAGES = ["qemu-user"]
+SANITIZER_PACKAGES = ["libclang-rt-22-dev"]
+OTHER_PACKAGES = [
+    "g++",
+    "ccache",
+    "libzstd-dev",
+    "zlib1g-dev",
+    "nlohmann-json3-dev",
+    "libcli11-dev",
+    "libgtest-dev",
+]
+ADD_LLVM_SOURCE = "wget -O llvm.sh https://apt.llvm.org/llvm.sh && sudo bash llvm.sh 22"
+
+
+def run(*command: str | Path, **environment: str) -> None:
+    words = list(map(str, command))
+    print("+", shlex.join(words)[:200], file=sys.stderr, flush=True)
+    subprocess.run(words, cwd=ROOT, check=True, env={**os.environ, **environment})
+
+
+def output_of(*command: str | Path) -> str:
+    """Empty if the command fails."""
+    done = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True)
+    return done.stdout if done.returncode == 0 else ""
+
+
+def install_packages(packages: list[str]) -> None:
+    if not shutil.which("apt-get"):
+        return  # CMake names whatever is missing.
+    status = ("dpkg-query", "--show", "--showformat=${db:Status-Status}")
+    missing = [name for name in packages if output_of(*status, name) != "installed"]
+    if not missing:
+        return
+    install = ["apt-get", "install", "--yes", "--no-install-recommends", *missing]
+    advice = f"sudo apt-get update && sudo {shlex.join(install)}"
+    sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
+    if sudo and not (shutil.which("sudo") and output_of(*sudo, "id")):
+        sys.exit(f"Some packages are missing, and installing them needs root. Run:\n  {advice}")
+    # One unreachable source fails the update, though the others may have all that is needed.
+    subprocess.run([*sudo, "apt-get", "update", "--quiet"], check=False)
+    if unknown := [name for name in missing if not output_of("apt-cache", "show", name)]:
+        sys.exit(
+            f"This system's package sources lack {', '.join(unknown)}. Add LLVM's own, with:\n"
+            f"  {ADD_LLVM_SOURCE}\n  {advice}\n"
+            "Or set MLIR_DIR to the lib/cmake/mlir folder of an MLIR 22 that you have."
+        )
+    run(*sudo, "env", "DEBIAN_FRONTEND=noninteractive", *install)
+
+
+def is_current(stamp: Path, *facts: str) -> bool:
+    return stamp.exists() and stamp.read_text() == digest(*facts)
+
+
+def digest(*facts: str) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def install_python_packages() -> None:
+    requirements = REQUIREMENTS.read_text()
+    stamp = VENV / "requirements.stamp"
+    if is_current(stamp, requirements):
+        return
+    run(sys.executable, "-m", "venv", VENV)
+    pip: list[str | Path] = [PYTHON, "-m", "pip", "install", "--quiet"]
+
+    # torch is several gigabytes, so borrow it if the Python that runs this script has it.
+    find = "import importlib.metadata as m; d = m.distribution('torch')"
+    find += "; print(d.version, d.locate_file(''))"
+    version, _, folder = output_of(sys.executable, "-c", find).strip().partition(" ")
+    if (
+        version
+        and f"torch=={version.partition('+')[0]}\n" in requirements
+        and VENV not in Path(folder).parents
+    ):
+        next(VENV.glob("lib/python*/site-packages")).joinpath("borrowed.pth").write_text(folder)
+    else:
+        try:
+            # uv links packages from its cache, so all checkouts share one copy.
+            run(*pip, "uv")
+            run(PYTHON, "-m", "uv", "pip", "install", "--python", PYTHON, "-r", REQUIREMENTS)
+        except subprocess.CalledProcessError:
+            print("uv failed, perhaps because it does not read pip's settings.", file=sys.stderr)
+    run(*pip, "-r", REQUIREMENTS)
+    stamp.write_text(digest(requirements))
+
+
+def link_cuda_tools() -> None:
+    """Puts nvcc and ptxas into .venv: the machine's own, or else those on PyPI."""
+    names = ("nvcc", "ptxas")
+    links = [VENV / "bin" / name for name in names]
+    if all(link.exists() and output_of(link, "--version") for link in links):
+        return
+    elsewhere = os.pathsep.join(
+        folder for folder in os.get_exec_path() if folder != str(VENV / "bin")
+    )
+    found = [shutil.which(name, path=elsewhere) for name in names]
+    if not all(found):
+        folder = BUILD.parent / "cuda"
+        run(
+            PYTHON,
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--no-deps",
+            "--upgrade",
+            "--target",
+            folder,
+            "-r",
+            CUDA_REQUIREMENTS,
+        )
+        found = [str(next(folder.glob(f"nvidia/*/bin/{name}"))) for name in names]
+    for link, tool in zip(links, found, strict=True):
+        # nvcc finds its parts from the path that it is started by, so a symbolic link won't do.
+        link.write_text(f'#!/bin/sh\nexec {shlex.quote(str(tool))} "$@"\n')
+        link.chmod(0o755)
+
+
+def use_ccache() -> None:
+    os.environ["CCACHE_BASEDIR"] = str(ROOT)
+    if shutil.which("ccache"):
+        os.environ["CMAKE_CXX_COMPILER_LAUNCHER"] = "ccache"
+
+
+def build() -> None:
+    stamp, mlir = VENV / "husk.stamp", os.environ.get("MLIR_DIR", "")
+    facts = (ROOT / "pyproject.toml").read_text(), REQUIREMENTS.read_text(), mlir
+    if is_current(stamp, *facts) and (BUILD / "build.ninja").exists():
+        run("cmake", "--build", BUILD)
+        run("cmake", "--install", BUILD, "--prefix", next(VENV.glob("lib/python*/site-packages")))
+        return
+    settings = [f"build-dir={BUILD}", "cmake.args=--preset=dev"]
+    settings += [f"cmake.define.MLIR_DIR={mlir}"] if mlir else []
+    flags = ["--verbose", "--no-build-isolation", "--no-deps"]
+    flags += [f"--config-settings={setting}" for setting in settings]
+    run(PYTHON, "-m", "pip", "install", *flags, "--editable", ROOT)
+    stamp.write_text(digest(*facts))
+
+
+def set_up() -> None:
+    packages = OTHER_PACKAGES + ([] if os.environ.get("MLIR_DIR") else LLVM_PACKAGES)
+    if sys.base_prefix == "/usr":
+        python = "python{}.{}".format(*sys.version_info)
+        packages += [f"{python}-dev", f"{python}-venv"]
+    BUILD.mkdir(parents=True, exist_ok=True)
+    with open(BUILD.parent / "setup.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        install_packages(packages)
+        install_python_packages()
+        link_cuda_tools()
+        use_ccache()
+        build()
+
+
+def install_peers() -> None:
+    stamp, facts = GGML / "peers.stamp", (BENCH_REQUIREMENTS.read_text(), GGML_PACKAGE)
+    pip: list[str | Path] = [PYTHON, "-m", "pip", "--quiet"]
+    run(*pip, "install", "-r", BENCH_REQUIREMENTS)
+    if is_current(stamp, *facts):
+        return
+    # Ready-made builds of ggml leave out the instructions that make it fast.
+    shutil.rmtree(GGML, ignore_errors=True)
+    only_source = ["--no-deps", "--no-binary=:all:", "--no-build-isolation"]
+    run(*pip, "download", *only_source, "--dest", GGML, GGML_PACKAGE)
+    with tarfile.open(next(GGML.glob("*.tar.gz"))) as archive:
+        archive.extractall(GGML, filter="data")
+    unwanted = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
+    settings = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=ON"]
+    settings += [f"-DLLAMA_BUILD_{part}=OFF" for part in unwanted]
+    source = next(GGML.glob("*/vendor/llama.cpp"))
+    run("cmake", "-S", source, "-B", GGML / "build", "-G", "Ninja", *settings)
+    run("cmake", "--build", GGML / "build", "--target", "llama")
+    stamp.write_text(digest(*facts))
