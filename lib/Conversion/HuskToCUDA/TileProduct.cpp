@@ -148,7 +148,7 @@ void FloatProduct::finish(const Exprs &sums, const Planes &rowPlanes,
                           Visitor visit) {
   for (int64_t row = 0; row < rows; ++row) {
     Exprs outputs(
-        ArrayRef(sums).slice(row * Layout::kLaneRows, Layout::kLaneRows));
+        ArrayRef<Expr>(sums).slice(row * Layout::kLaneRows, Layout::kLaneRows));
     // Four adjacent lanes share a row's columns.
     for (Expr &sum : outputs)
       for (int64_t distance : {1, 2})
