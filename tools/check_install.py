@@ -20,14 +20,14 @@ def run(*command: str | Path, folder: Path, **environment: str) -> str:
     return subprocess.check_output(words, cwd=folder, env=inherited | environment, text=True)
 
 
-def install(folder: Path, requirement: str, torch: str | None) -> None:
+def install(folder: Path, requirements: list[str], torch: str | None) -> None:
     run(Path(sys.base_prefix, "bin", "python3"), "-m", "venv", folder, folder=folder.parent)
     pip: list[str | Path] = [folder / "bin" / "pip", "install", "--quiet", "--no-compile"]
     if torch:
         run(*pip, f"torch=={torch}", "scikit-build-core", folder=folder)
         pip.append("--no-build-isolation")
     # ccache then finds what a build in any other folder has left.
-    run(*pip, requirement, folder=folder, TMPDIR=str(folder), CCACHE_BASEDIR=str(folder))
+    run(*pip, *requirements, folder=folder, TMPDIR=str(folder), CCACHE_BASEDIR=str(folder))
 
 
 def use(folder: Path) -> None:
@@ -50,11 +50,11 @@ def main() -> None:
     parser.add_argument("--only", choices=("wheel", "git"))
     parser.add_argument("--torch", metavar="VERSION", help="build from git for this release")
     arguments = parser.parse_args()
-    requirements = {"git": f"torch-husk[models] @ git+{ROOT.as_uri()}"}
+    requirements = {"git": [f"git+{ROOT.as_uri()}", "torchao", "transformers"]}
     if arguments.only != "git":
         run(ROOT / "tools" / "dev", "wheel", folder=ROOT)
         wheel = max((ROOT / "dist").glob("*.whl"), key=os.path.getmtime)
-        requirements = {"wheel": f"{wheel}[models]", **requirements}
+        requirements = {"wheel": [f"{wheel}[models]"], **requirements}
     for way in [arguments.only] if arguments.only else requirements:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "env")
