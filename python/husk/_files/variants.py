@@ -146,9 +146,12 @@ class Examples:
         )
 
 
-def exporting(is_set: bool = True) -> contextlib.AbstractContextManager[object]:
-    """Sets what `torch.compiler.is_exporting` says."""
-    return mock.patch.object(torch.compiler, "_is_exporting_flag", is_set)
+def exporting() -> contextlib.AbstractContextManager[object]:
+    """Makes `torch.compiler.is_exporting` say yes."""
+    flags: Any = torch.compiler
+    if hasattr(flags, "_IS_EXPORTING"):  # Newer releases keep it for each thread.
+        return flags._session_flags(flags._IS_EXPORTING)  # type: ignore[no-any-return]
+    return mock.patch.object(flags, "_is_exporting_flag", True)
 
 
 class _Compiler:
@@ -160,7 +163,7 @@ class _Compiler:
 
     def compile(self, arguments: list[Any]) -> tuple[Trace, Builds]:
         is_exporting = self._is_exporting or torch.compiler.is_exporting()
-        with exporting(is_exporting):
+        with exporting() if is_exporting else contextlib.nullcontext():
             trace, builds = self._compile_for(arguments)
         if is_exporting or not (builds.boundary["value_guards"] or trace.specialized):
             return trace, builds
