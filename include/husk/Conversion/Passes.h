@@ -5,6 +5,7 @@
 #define HUSK_CONVERSION_PASSES_H
 
 #include "husk/Conversion/Precision.h"
+#include "husk/PassStatistic.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
 

@@ -4,6 +4,7 @@
 #ifndef HUSK_DIALECT_HUSK_TRANSFORMS_PASSES_H
 #define HUSK_DIALECT_HUSK_TRANSFORMS_PASSES_H
 
+#include "husk/PassStatistic.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
