@@ -9,4 +9,6 @@ Python_add_library(HuskPython MODULE WITH_SOABI
 set_target_properties(HuskPython PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden)
 target_compile_definitions(HuskPython PRIVATE HUSK_TORCH_VERSION="${HUSK_TORCH_VERSION}")
 target_link_libraries(HuskPython PRIVATE HuskFiles Husk::TorchPython)
-install(TARGETS HuskPython LIBRARY DESTINATION husk)
+if(SKBUILD)
+  install(TARGETS HuskPython LIBRARY DESTINATION husk)
+endif()

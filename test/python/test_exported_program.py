@@ -54,7 +54,8 @@ def test_overrides_reach_onnx_and_torchscript(name, tmp_path):
     assert_close(exported.module()(x), expected)
     assert_close(exported.module()(x[:1]), expected[:1])
     assert_close(run_onnx(exported, tmp_path / "model.onnx", x), expected)
-    assert_close(torch.jit.trace(exported.module(), (x[:3],))(x), expected)
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none.
+        assert_close(torch.jit.trace(exported.module(), (x[:3],))(x), expected)
 
 
 def test_weights_stay_quantized_and_aotinductor_takes_them(tmp_path):
