@@ -27,12 +27,15 @@ Recomputation::Recomputation(TangentsOp tangents, const Aliasing &aliasing)
   for (Operation &op :
        llvm::make_range(body.begin(), tangents->getIterator())) {
     auto mark = dyn_cast<CheckpointOp>(op);
-    if (!mark)
+    if (!mark) {
       addIfCheap(&op);
-    else if (!mark.getEnd() && depth++ == 0)
-      begin = mark;
-    else if (mark.getEnd() && depth > 0 && --depth == 0)
-      addCheckpoint(begin, mark);
+    } else if (!mark.getEnd()) {
+      if (depth++ == 0)
+        begin = mark;
+    } else if (depth > 0) {
+      if (--depth == 0)
+        addCheckpoint(begin, mark);
+    }
   }
 }
 
