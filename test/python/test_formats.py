@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchao import quantization as ao
+from torchao.kernel import intmm
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
 import husk
-from libraries import F32, FLOAT4, LIBRARIES, quantized
+from libraries import F32, FLOAT4, LIBRARIES, configured, quantized
 from random_formats import RandomFormat
 from support import ANY_ROWS, BOUNDS, assert_close, error_in_norm, linear
 
@@ -65,6 +67,52 @@ def test_integer_products_are_exact():
         x = torch.randint(-128, 128, (rows, 1100), dtype=torch.int8)
         x[0] = -128
         assert torch.equal(program(x, layer), x.int() @ codes.int())
+
+
+def sum_i32(weight, *arguments):
+    return weight.sum(*arguments, dtype=torch.int32)
+
+
+#: What follows a product of unsigned activations, and how many fused products that makes.
+CORRECTIONS = {
+    "none": (lambda y, w: y, 2),
+    "in place": (lambda y, w: y.sub_(sum_i32(w, 0, True) * 128), 1),
+    "transposed": (lambda y, w: y - 128 * sum_i32(w.T, -1), 1),
+    "seen before": (lambda y, w: y.clone() + y.sub_(sum_i32(w, 0) * 128), 3),
+    "another zero point": (lambda y, w: y - 100 * w.sum(0), 3),
+    "sums of rows": (lambda y, w: y - 128 * sum_i32(w, 1), 2),
+    "as a column": (lambda y, w: y - 128 * sum_i32(w.T, 1, True), 3),
+    "changed sums": (lambda y, w: y - 128 * sum_i32(w, 0).add_(1), 3),
+}
+
+
+@pytest.mark.parametrize("name", CORRECTIONS)
+def test_unsigned_activations(name):
+    correct, products = CORRECTIONS[name]
+    codes = torch.randint(-128, 128, (40, 40), dtype=torch.int8)
+    layer, x = linear(codes), torch.randint(0, 256, (40, 40), dtype=torch.uint8)
+
+    def product(x, layer):
+        return correct(torch._int_mm(x, layer.weight), layer.weight)
+
+    program = husk.export(product, (x, layer))
+    report = program.report()
+    assert len(report.fused) == products and not report.unfused
+    assert report.packed_bytes < 2 * codes.nbytes
+    assert torch.equal(program(x, layer), correct(x.int() @ codes.int(), codes))
+
+
+@pytest.mark.parametrize("has_vnni", [False, True])
+@pytest.mark.parametrize(("mapping", "products"), [("SYMMETRIC", 1), ("ASYMMETRIC", 2)])
+def test_dynamic_int8_on_either_kind_of_processor(monkeypatch, has_vnni, mapping, products):
+    monkeypatch.setattr(intmm, "_cpu_is_vnni_supported", lambda: has_vnni)
+    monkeypatch.setattr(intmm, "_cpu_is_amx_tile_supported", lambda: False)
+    config = ao.Int8DynamicActivationInt8WeightConfig(act_mapping_type=ao.MappingType[mapping])
+    model, x = quantized(configured(config), F32), torch.randn(3, 256)
+    program = husk.export(model, (x,))
+    assert len(program.report().fused) == products
+    assert "aten::sum" not in program.mlir("fused")
+    assert_close(program(x), model(x))
 
 
 @pytest.mark.parametrize("seed", range(48))

@@ -24,6 +24,7 @@ void husk::buildDesugarPipeline(OpPassManager &manager) {
 void husk::buildFusePipeline(OpPassManager &manager) {
   manager.addNestedPass<func::FuncOp>(createRemoveMutationPass());
   manager.addNestedPass<func::FuncOp>(createSplitBatchesPass());
+  manager.addNestedPass<func::FuncOp>(createNormalizeIntegerProductsPass());
   manager.addPass(createFuseDequantMatmulPass());
   manager.addNestedPass<func::FuncOp>(createDropDeadOpsPass());
   manager.addPass(createCSEPass());

@@ -97,6 +97,20 @@ def SplitBatchesPass : Pass<"husk-split-batches", "::mlir::func::FuncOp"> {
                         "The most matrices that a batch is split into">];
 }
 
+def NormalizeIntegerProductsPass
+    : Pass<"husk-normalize-integer-products", "::mlir::func::FuncOp"> {
+  let summary = "Leave an integer weight no use but products with signed activations";
+  let description = [{
+    An `_int_mm` with unsigned activations takes them less 128, and adds 128 times
+    the sums of the weight's columns. Where the program subtracts just that, as
+    code for VNNI does, the two cancel.
+
+    Other such sums on the CPU, which correct for a zero point of the activations,
+    become the product with a row of ones. Once fused, it reads the same packed
+    copy, and the program no longer needs the weight as it was.
+  }];
+}
+
 def FuseDequantMatmulPass : Pass<"husk-fuse-dequant-matmul", "::mlir::ModuleOp"> {
   let summary = "Turn products with quantized weights into husk.dequant_matmul";
   let description = [{

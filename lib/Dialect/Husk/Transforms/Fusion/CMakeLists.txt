@@ -3,6 +3,7 @@ add_husk_library(HuskFusion
   FormFinder.cpp
   FormOfWrites.cpp
   FuseDequantMatmul.cpp
+  NormalizeIntegerProducts.cpp
   OpaqueProducts.cpp
   Product.cpp
   Recipe.cpp
