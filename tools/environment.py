@@ -157,6 +157,12 @@ def use_ccache() -> None:
         os.environ["CMAKE_CXX_COMPILER_LAUNCHER"] = "ccache"
 
 
+def cache_bytecode() -> None:
+    """Where Python may not write beside the sources, each process would compile all of torch."""
+    if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+        os.environ.setdefault("PYTHONPYCACHEPREFIX", str(BUILD.parent / "bytecode"))
+
+
 def build() -> None:
     stamp, mlir = VENV / "husk.stamp", os.environ.get("MLIR_DIR", "")
     facts = (ROOT / "pyproject.toml").read_text(), REQUIREMENTS.read_text(), mlir
