@@ -250,3 +250,8 @@ def test_the_guard_pages_catch_a_read_past_the_end(launcher_for):
 def test_instructions(cpu, case, instruction):
     listing = compile_for(cpu, case, "--emit=assembly").decode()
     assert re.search(instruction, listing.replace("\\t", " ").replace("\\n", "\n"))
+
+
+@pytest.mark.parametrize("cpu", ["x86_64:alderlake", "x86_64:cascadelake"])
+def test_dot_products_are_not_split(cpu):
+    assert b"vpmaddwd" not in compile_for(cpu, "int8", "--emit=assembly")

@@ -23,10 +23,11 @@ Expr BlockProduct::zeros(Type element) {
   return b.constant(VectorType::get(count, element), 0);
 }
 
-Expr BlockProduct::getStagedPosition(Operand operand, const Strip &strip,
-                                     Expr step, int64_t column) const {
-  int64_t words = PackedLayout::kPanelRows / getColumnsPerLane(operand);
-  return step * (kStepColumns * words) + (column * words + strip.firstRow);
+Expr BlockProduct::getStagedPosition(Operand operand, size_t strip, Expr step,
+                                     int64_t column) const {
+  int64_t words = spec.getBandRows() / getColumnsPerLane(operand);
+  return step * (kStepColumns * words) +
+         (column * words + static_cast<int64_t>(strip) * lanes);
 }
 
 Expr BlockProduct::getSumPosition(const TileBlock &at, size_t strip,
@@ -43,7 +44,7 @@ void BlockProduct::decode(Operand operand, ArrayRef<Strip> strips,
     SmallVector<std::pair<Expr, Expr>> decoded;
     for (int64_t column = 0; column < kStepColumns;
          column += getColumnsPerLane(operand)) {
-      for (const Strip &strip : strips) {
+      for (auto [number, strip] : llvm::enumerate(strips)) {
         Expr weights = decoder.load(operand, strip, step, column);
         // Words have room for the base, which spares each row a correction.
         if (operand == Operand::Words) {
@@ -52,7 +53,7 @@ void BlockProduct::decode(Operand operand, ArrayRef<Strip> strips,
                     ((base & 0xFFFF) | base << 16).bitcast(b.getI16Type());
         }
         decoded.emplace_back(weights,
-                             getStagedPosition(operand, strip, step, column));
+                             getStagedPosition(operand, number, step, column));
       }
     }
     for (auto [weights, position] : decoded)
@@ -60,10 +61,10 @@ void BlockProduct::decode(Operand operand, ArrayRef<Strip> strips,
   });
 }
 
-Expr BlockProduct::loadWeights(const TileBlock &at, const Strip &strip,
-                               Expr step, int64_t column) {
+Expr BlockProduct::loadWeights(const TileBlock &at, size_t strip, Expr step,
+                               int64_t column) {
   if (!at.staged)
-    return decoder.load(at.operand, strip, step, column);
+    return decoder.load(at.operand, at.strips[strip], step, column);
   Expr position = getStagedPosition(at.operand, strip, step, column);
   return b.load(stage, at.staged + position, lanes)
       .bitcast(getElementType(b, at.operand));
@@ -120,15 +121,15 @@ Expr BlockProduct::multiplyAdd(Operand operand, Expr sum, Expr weights,
   return sum + pair.convert(b.getF32Type());
 }
 
-/// Carries `initial`, a sum for each strip, row and digit, through the steps of
-/// a block. They stay a loop: unrolled, LLVM finishes one strip after the other
-/// and spills the activations.
-Exprs BlockProduct::sumProducts(const TileBlock &at, ArrayRef<Strip> strips,
+/// Carries `initial`, a sum for each row and digit of `count` strips from
+/// `first` on, through the steps of a block. They stay a loop: unrolled, LLVM
+/// finishes one strip after the other and spills the activations.
+Exprs BlockProduct::sumProducts(const TileBlock &at, size_t first, size_t count,
                                 const Exprs &initial) {
   // Step by step, since a whole block of wide codes is more lines than a core
   // can have on their way.
   auto prefetch = [&](Expr start, int64_t bytes) {
-    for (const Strip &strip : strips)
+    for (const Strip &strip : ArrayRef(at.strips).slice(first, count))
       if (!at.staged && strip.firstRow == 0)
         decoder.prefetch(strip.codes + start + kPrefetchDistance, bytes);
   };
@@ -139,7 +140,7 @@ Exprs BlockProduct::sumProducts(const TileBlock &at, ArrayRef<Strip> strips,
     for (int64_t column = 0; column < kStepColumns;
          column += getColumnsPerLane(at.operand)) {
       Expr *part = parts.begin();
-      for (const Strip &strip : strips) {
+      for (size_t strip : llvm::seq(first, first + count)) {
         Expr weights = loadWeights(at, strip, step, column);
         for (int64_t row = 0; row < at.rows; ++row)
           for (int64_t digit = 0; digit < spec.getDigits(at.operand);
@@ -163,7 +164,7 @@ void BlockProduct::addFloats(const TileBlock &at) {
           b.load(sums, positions.back(), lanes).bitcast(b.getF32Type()));
     }
   }
-  parts = sumProducts(at, at.strips, parts);
+  parts = sumProducts(at, 0, at.strips.size(), parts);
   for (auto [part, position] : llvm::zip(parts, positions))
     b.store(part.bitcast(b.getI32Type()), sums, position);
 }
@@ -187,9 +188,18 @@ Expr BlockProduct::rescale(const TileBlock &at, const Strip &strip, int64_t row,
   };
   // In integers, a large activation that meets a weight of zero cancels fully.
   bool hasBase = at.staged && at.operand == Operand::Words;
-  if (layout.coding == Coding::Integer && !hasBase)
-    products = products * layout.spacing +
-               decoder.loadBase(strip) * broadcast(Scratch::Sum);
+  if (layout.coding == Coding::Integer && !hasBase) {
+    Expr base = decoder.loadBase(strip), total = broadcast(Scratch::Sum);
+    products = products * layout.spacing;
+    // The sum of a block of single bytes fits in a word.
+    if (at.operand == Operand::Bytes && spec.getDigits(at.operand) == 1 &&
+        spec.unit.wordDot)
+      products = dot(spec.unit.wordDot, products,
+                     (base & 0xFFFF).bitcast(b.getI16Type()),
+                     total.bitcast(b.getI16Type()));
+    else
+      products = products + base * total;
+  }
   if (spec.isIntegerProduct())
     return sum + products;
 
@@ -222,8 +232,9 @@ void BlockProduct::addIntegers(const TileBlock &at) {
   for (size_t first = 0; first < at.strips.size(); first += batch) {
     ArrayRef<Strip> strips =
         ArrayRef(at.strips).drop_front(first).take_front(batch);
-    Exprs parts = sumProducts(
-        at, strips, Exprs(strips.size() * at.rows * digits, zeros(element)));
+    Exprs parts =
+        sumProducts(at, first, strips.size(),
+                    Exprs(strips.size() * at.rows * digits, zeros(element)));
     const Expr *part = parts.begin();
     SmallVector<std::pair<Expr, Expr>> updated;
     for (auto [number, strip] : llvm::enumerate(strips)) {

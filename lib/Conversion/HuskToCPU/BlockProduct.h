@@ -37,9 +37,9 @@ public:
       : b(b), spec(spec), layout(spec.layout), lanes(spec.unit.lanes),
         decoder(decoder), scratch(scratch), sums(sums), stage(stage) {}
 
-  /// The room that a block takes in the stage.
+  /// The room that a block of a band takes in the stage.
   int64_t getStagedWords(Operand operand) const {
-    return layout.getBlockColumns() * PackedLayout::kPanelRows /
+    return layout.getBlockColumns() * spec.getBandRows() /
            getColumnsPerLane(operand);
   }
   /// Decodes the block of `strips` into the stage, from word `staged` on.
@@ -52,7 +52,7 @@ public:
   Expr loadField(const TileBlock &at, int64_t row, Scratch::Field field);
 
 private:
-  Exprs sumProducts(const TileBlock &at, llvm::ArrayRef<Strip> strips,
+  Exprs sumProducts(const TileBlock &at, size_t first, size_t count,
                     const Exprs &initial);
   Expr multiplyAdd(Operand operand, Expr sum, Expr weights, Expr activations);
   Expr dot(const DotInstruction &instruction, Expr sum, Expr codes,
@@ -63,10 +63,10 @@ private:
   void addFloats(const TileBlock &at);
   void addIntegers(const TileBlock &at);
 
-  Expr getStagedPosition(Operand operand, const Strip &strip, Expr step,
+  Expr getStagedPosition(Operand operand, size_t strip, Expr step,
                          int64_t column) const;
   Expr getSumPosition(const TileBlock &at, size_t strip, int64_t row) const;
-  Expr loadWeights(const TileBlock &at, const Strip &strip, Expr step,
+  Expr loadWeights(const TileBlock &at, size_t strip, Expr step,
                    int64_t column);
   Expr loadActivations(const TileBlock &at, int64_t row, int64_t digit,
                        Expr step, int64_t column);

@@ -132,12 +132,12 @@ LaunchOp Lowering::multiply(DequantMatmulOp op, Value rows, Value result,
                        /*isView=*/true);
   }
   spec.then = op.getActivation();
-  Value work = constant(kMultiplyGrain / (PackedLayout::kPanelRows * columns));
+  Value work = constant(kMultiplyGrain / (spec.getBandRows() * columns));
   Value grain = b.createOrFold<arith::FloorDivSIOp>(
       work, b.createOrFold<arith::MaxSIOp>(rows, constant(1)));
-  Value panels = constant(ceilDiv(outputs, PackedLayout::kPanelRows));
+  Value bands = constant(ceilDiv(outputs, spec.getBandRows()));
   return LaunchOp::create(
-      b, getKernel("multiply_", generateMultiplyKernel, spec), panels, grain,
+      b, getKernel("multiply_", generateMultiplyKernel, spec), bands, grain,
       ValueRange{rows, constant(outputs), constant(columns),
                  constant(epilogue)},
       ValueRange{scratch, pack, bias}, result);

@@ -65,11 +65,17 @@ struct KernelSpec {
            precision != Precision::Fast;
   }
 
+  /// A band is the panels that several rows are multiplied by at once. They
+  /// fill at least two registers, so that each load of an activation serves two
+  /// products.
+  int64_t getBandRows() const {
+    return std::max<int64_t>(PackedLayout::kPanelRows, 2 * unit.lanes);
+  }
+
   /// The most rows of the input that are multiplied at once: a power of two
   /// whose sums take half of the registers.
   int64_t getTileRows() const {
-    int64_t strips = PackedLayout::kPanelRows / unit.lanes;
-    return std::min<int64_t>(8, unit.registers / 2 / strips);
+    return unit.registers / 2 / (getBandRows() / unit.lanes);
   }
 };
 
@@ -84,7 +90,7 @@ struct Epilogue {
 };
 
 /// Adds the kernel
-/// `(first panel, end panel, M, N, K, epilogue, scratch, weight, bias,
+/// `(first band, end band, M, N, K, epilogue, scratch, weight, bias,
 /// output)`.
 void generateMultiplyKernel(mlir::ModuleOp module, llvm::StringRef name,
                             const KernelSpec &spec);

@@ -18,24 +18,26 @@ static constexpr int64_t kSweepRows = 64;
 namespace {
 
 /// A single row is limited by memory, so it decodes in registers as it reads.
-/// Several rows are limited by arithmetic. So a piece of a panel is decoded
+/// Several rows are limited by arithmetic. So a piece of a band is decoded
 /// once, into the stage, and then multiplied by tiles of a few rows each.
 class MultiplyKernel {
 public:
   MultiplyKernel(KernelBuilder &b, const KernelSpec &spec)
-      : b(b), spec(spec), begin(b.argument(0)), end(b.argument(1)),
+      : b(b), spec(spec), bandPanels(spec.getBandRows() / kPanelRows),
         numRows(b.argument(2)), numOutputs(b.argument(3)),
+        begin(b.argument(0) * bandPanels),
+        end((b.argument(1) * bandPanels).min(numOutputs.ceilDiv(kPanelRows))),
         epilogue(b.argument(5)), bias(b.argument(8)), output(b.argument(9)),
         blocks(b, spec.layout, b.argument(4)),
         scratch(b, spec, blocks, b.argument(6), numRows),
         decoder(b, spec, blocks, b.argument(7)),
-        sums(b.allocate(kSweepRows * kPanelRows)),
+        sums(b.allocate(kSweepRows * spec.getBandRows())),
         product(b, spec, decoder, scratch, sums, b.allocate(kStageWords)) {}
 
   void generate();
 
 private:
-  /// Some blocks of a panel, which are in the stage.
+  /// Some blocks of the band that starts with `panel`, which are in the stage.
   struct Piece {
     Expr panel, first, end;
   };
@@ -48,6 +50,7 @@ private:
                  function_ref<TileBlock(Expr block)> locate);
   void clear(Expr runs);
   void finish(Expr panel, Expr firstRow, Expr rows, Expr firstRun);
+  SmallVector<Strip> getBandStrips(Expr panel, Expr block) const;
   Expr applyEpilogue(Expr sum, Expr rowStart, Expr firstOutput, Expr valid);
 
   int64_t getPieceBlocks(Operand operand) const {
@@ -56,7 +59,9 @@ private:
 
   KernelBuilder &b;
   const KernelSpec &spec;
-  Expr begin, end, numRows, numOutputs, epilogue, bias, output;
+  int64_t bandPanels;
+  /// The range is in panels.
+  Expr numRows, numOutputs, begin, end, epilogue, bias, output;
   Blocks blocks;
   Scratch scratch;
   Decoder decoder;
@@ -74,13 +79,22 @@ void MultiplyKernel::clear(Expr runs) {
   });
 }
 
-/// Applies the epilogue to `rows` runs of the sums, and stores them as outputs
-/// of `panel`.
+/// A band that runs past the weight repeats the last panel.
+SmallVector<Strip> MultiplyKernel::getBandStrips(Expr panel, Expr block) const {
+  SmallVector<Strip> strips = decoder.getStrips(panel, block);
+  for (int64_t next = 1; next < bandPanels; ++next)
+    strips.append(decoder.getStrips((panel + next).min(end + -1), block));
+  return strips;
+}
+
+/// Applies the epilogue to `rows` runs of the sums, a band apart, and stores
+/// them as outputs of `panel`.
 void MultiplyKernel::finish(Expr panel, Expr firstRow, Expr rows,
                             Expr firstRun) {
   Expr firstOutput = panel * kPanelRows, valid = numOutputs - firstOutput;
   b.loop(b.index(0), rows, 1, [&](Expr row) {
-    Expr sum = b.load(sums, (firstRun + row) * kPanelRows, kPanelRows);
+    Expr sum =
+        b.load(sums, (firstRun + row * bandPanels) * kPanelRows, kPanelRows);
     Expr start = (firstRow + row) * numOutputs;
     if (!spec.isIntegerProduct())
       sum =
@@ -169,16 +183,18 @@ void MultiplyKernel::multiplyTile(Operand operand, const Piece &piece,
                      rows,
                      tile.getRecord(block, row),
                      {},
-                     decoder.getStrips(piece.panel, block),
+                     getBandStrips(piece.panel, block),
                      (block - piece.first) * product.getStagedWords(operand),
-                     (tileStart - firstRow + row) * kPanelRows};
+                     (tileStart - firstRow + row) * spec.getBandRows()};
         // The first tile fetches the next piece while it computes.
         b.when(tileStart < firstRow + 1, [&] {
           const PackedLayout &layout = spec.layout;
           int64_t bytes = layout.getBlockBytes() +
                           (layout.group ? layout.getCodesStart() : 0);
-          decoder.prefetch(
-              at.strips.front().codes + getPieceBlocks(operand) * bytes, bytes);
+          for (const Strip &strip : at.strips)
+            if (strip.firstRow == 0)
+              decoder.prefetch(strip.codes + getPieceBlocks(operand) * bytes,
+                               bytes);
         });
         return at;
       });
@@ -189,19 +205,21 @@ void MultiplyKernel::multiplyTile(Operand operand, const Piece &piece,
 void MultiplyKernel::multiplySweep(Operand operand, Expr firstRow) {
   Expr zero = b.index(0), endRow = (firstRow + kSweepRows).min(numRows);
   int64_t pieceBlocks = getPieceBlocks(operand);
-  b.loop(begin, end, 1, [&](Expr panel) {
-    clear(endRow - firstRow);
+  b.loop(begin, end, bandPanels, [&](Expr panel) {
+    clear((endRow - firstRow) * bandPanels);
     b.loop(zero, blocks.count, pieceBlocks, [&](Expr first) {
       Piece piece{panel, first, (first + pieceBlocks).min(blocks.count)};
       b.loop(first, piece.end, 1, [&](Expr block) {
-        product.decode(operand, decoder.getStrips(panel, block),
+        product.decode(operand, getBandStrips(panel, block),
                        (block - first) * product.getStagedWords(operand));
       });
       b.loop(firstRow, endRow, spec.getTileRows(), [&](Expr tileStart) {
         multiplyTile(operand, piece, tileStart, firstRow);
       });
     });
-    finish(panel, firstRow, endRow - firstRow, zero);
+    b.loop(panel, (panel + bandPanels).min(end), 1, [&](Expr own) {
+      finish(own, firstRow, endRow - firstRow, own - panel);
+    });
   });
 }
 

@@ -36,6 +36,10 @@ husk::createTargetMachine(StringRef cpu) {
     for (const auto &[name, isPresent] : sys::getHostCPUFeatures())
       features.AddFeature(name, isPresent);
   }
+  // LLVM would split vpdpwssd in two to shorten its chain. The kernels have
+  // enough sums to hide that latency, and are limited by throughput.
+  if (triple.isX86())
+    features.AddFeature("fast-dpwssd");
   std::unique_ptr<MCSubtargetInfo> known(
       target->createMCSubtargetInfo(triple, "", ""));
   if (!known->isCPUStringValid(cpu))
