@@ -22,7 +22,10 @@ def write_bundle(*arguments):
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
 
-def test_the_bundle_checks_its_kernels(tmp_path):
+def test_the_bundle_checks_its_kernels(tmp_path, monkeypatch):
+    # ccache then finds what an earlier run has built.
+    monkeypatch.setenv("CCACHE_BASEDIR", str(tmp_path))
+    monkeypatch.setenv("CXXFLAGS", f"-ffile-prefix-map={tmp_path}=.")
     folder, results = tmp_path / "a bundle", tmp_path / "results.json"
     only = "tile_packed|nf4$|int8_dynamic|int4_opaque$|int3_g20"
     written = write_bundle(folder, "--size=1024", "--only", only)
