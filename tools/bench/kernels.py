@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import runpy
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -28,7 +29,7 @@ FAST, PACKED_OP = 'Husk, "fast"', "PyTorch's int4 op, bfloat16"
 
 @dataclasses.dataclass
 class Contestant:
-    #: Computes `count` products, and gives the result of the last.
+    #: Computes `count` products, and gives the result of the first.
     call: Callable[[], Tensor]
     count: int
     #: What that result should be.
@@ -50,13 +51,21 @@ def intx(bits: int) -> Any:
     return ao.IntxWeightOnlyConfig(getattr(torch, f"int{bits}"), ao.PerGroup(GROUP))
 
 
-def duplicate(weight: Any) -> Any:
-    """A copy with the same bytes. NF4's own `clone` would quantize again."""
-    if not hasattr(weight, "__tensor_flatten__"):
-        return weight.clone()
-    names, context = weight.__tensor_flatten__()
-    inner = {name: getattr(weight, name).clone() for name in names}
-    return weight.__tensor_unflatten__(inner, context, weight.shape, weight.stride())
+def make_variants(weight: Any, count: int) -> list[Tensor]:
+    """`weight`, and copies with their codes rotated. Equal ones would share one packed copy."""
+
+    def rotate(shift: int) -> Any:
+        if not hasattr(weight, "__tensor_flatten__"):
+            rotated = weight.as_subclass(Tensor).roll(shift, 0).as_subclass(type(weight))
+            vars(rotated).update(vars(weight))
+            return rotated
+        names, context = weight.__tensor_flatten__()
+        inner = {name: getattr(weight, name).clone() for name in names}
+        codes = max(inner.values(), key=Tensor.numel)
+        codes.copy_(codes.roll(shift, 0))
+        return weight.__tensor_unflatten__(inner, context, weight.shape, weight.stride())
+
+    return list(map(rotate, range(count)))
 
 
 def multiply_each(inputs: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
@@ -73,18 +82,19 @@ def with_husk(x: Tensor, weights: list[Tensor], options: Mapping[str, Any]) -> C
     program = husk.export(multiply_each, (inputs, weights), options=options)
     report = program.report()
     assert len(report.fused) == len(weights), report
-    size = report.packed_bytes // len(weights)
-    return Contestant(lambda: program(inputs, weights)[-1], len(weights), size=size)
+    size, first = report.packed_bytes // len(weights), report.fused[0]
+    assert first.bits and 8 * size >= 0.99 * first.bits * math.prod(first.shape), "shared copies"
+    return Contestant(lambda: program(inputs, weights)[0], len(weights), size=size)
 
 
 def with_pytorch(function: Callable[[Any], Tensor], weights: list[Any]) -> Contestant:
-    return Contestant(lambda: [function(weight) for weight in weights][-1], len(weights))
+    return Contestant(lambda: [function(weight) for weight in weights][0], len(weights))
 
 
 def with_inductor(x: Tensor, weights: list[Tensor]) -> Contestant:
     compiled = torch.compile(multiply_each, dynamic=False)
     inputs = make_inputs(x, len(weights))
-    return Contestant(lambda: compiled(inputs, weights)[-1], len(weights))
+    return Contestant(lambda: compiled(inputs, weights)[0], len(weights))
 
 
 def make_readers(size: int, count: int) -> dict[str, Contestant]:
@@ -125,7 +135,7 @@ def measure_int4(shape: tuple[int, int], options: Mapping[str, Any]) -> dict[str
     codes, scales = narrow.qdata, narrow.scale
     weight = narrow.to(torch.float32)
     dense = weight.dequantize()
-    weights = [duplicate(weight) for _ in range(count)]
+    weights = make_variants(weight, count)
     denses = [dense.clone() for _ in range(4)]
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int() + 8, 1)
     planes = torch.stack([scales.T, torch.zeros_like(scales.T)], -1)
@@ -185,8 +195,7 @@ def measure_formats(shape: tuple[int, int], options: Mapping[str, Any]) -> None:
 
     def enter(config: Any, dtype: torch.dtype = x.dtype, copies: int = count) -> Contestant:
         weight: Any = quantize(shape, config, dtype)
-        weights = [duplicate(weight) for _ in range(copies)]
-        contestant = with_husk(x.to(dtype), weights, options)
+        contestant = with_husk(x.to(dtype), make_variants(weight, copies), options)
         dense = weight.get_original_weight() if config is ao.to_nf4 else weight.dequantize()
         contestant.expected = x.double() @ dense.double().T
         return contestant

@@ -14,7 +14,7 @@ import torch
 import husk
 from bench import llama
 from bench.models import seeded_llama
-from bench.timing import print_goal, print_table, time_once
+from bench.timing import print_goal, print_table, read_memory, time_once
 from husk._cli.compile import compile_model
 from husk._cli.quantize import quantize
 from husk._native import native
@@ -22,6 +22,7 @@ from husk._native import native
 PROMPT, STEPS, CONTEXT = 128, 64, 2048
 #: Ten times the parameters.
 LARGE = {"layers": 66, "heads": 21, "inner": 3584}
+LARGE_MEMORY = 16e9
 
 
 class Saved:
@@ -96,6 +97,10 @@ def run(options: dict[str, Any]) -> None:
 
 
 def run_large(options: dict[str, Any]) -> None:
+    if (available := read_memory("MemAvailable", "/proc/meminfo")) < LARGE_MEMORY:
+        needed = f"{LARGE_MEMORY / 1e9:.0f} GB of memory, and {available / 1e9:.0f} are available"
+        print(f"\nThe large model is left out: it needs {needed}.")
+        return
     with tempfile.TemporaryDirectory() as name:
         paths = {"small": Path(name, "small.husk"), "large": Path(name, "large.husk")}
         costs = [

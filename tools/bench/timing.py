@@ -41,6 +41,6 @@ def print_goal(
     print(f"  {name}: {value:.3g} (goal: {goal}; {'met' if is_met else 'MISSED'})", flush=True)
 
 
-def read_memory(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+def read_memory(field: str, file: str = "/proc/self/status") -> int:
+    found = re.search(rf"{field}:\s*(\d+) kB", Path(file).read_text())
     return int(found[1]) * 1024 if found else 0

@@ -88,13 +88,16 @@ class Runner:
         def count_copies(bits: float) -> int:
             return max(1, math.ceil(CACHE_FILLS * cache / (size * size * bits / 8)))
 
-        def repeat(shape: tuple[int, ...], sample: Tensor) -> Tensor:
+        def repeat(shape: tuple[int, ...], sample: Tensor, shift: int) -> Tensor:
+            """The codes differ from copy to copy, since equal weights share one packed copy."""
             count = math.prod(shape)
+            sample = sample.roll(shift if count == num_codes else 0)
             return sample.to(self.device).repeat(-(-count // len(sample)))[:count].view(shape)
 
+        num_codes = max(math.prod(part[0]) for part in case["inputs"] if part)
         copies = [
-            [part and repeat(*part) for part in case["inputs"]]
-            for _ in range(count_copies(case["bits"]))
+            [part and repeat(*part, shift=number) for part in case["inputs"]]
+            for number in range(count_copies(case["bits"]))
         ]
         dense = torch.randn(count_copies(16), size, size, device=self.device, dtype=torch.bfloat16)
         peers: dict[str, list[Call]] = {
