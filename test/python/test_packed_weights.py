@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -162,3 +163,34 @@ def test_memory_of_the_first_call():
     packed = 6 * 4096 * 4096 * (1 / 2 + 4 / 32)
     assert kept <= 1.2 * packed
     assert peak <= eager_peak + 1.2 * packed
+
+
+MEASURE_TRACE = """
+import re, torch, husk
+
+def read():
+    return 1024 * int(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+def function(x):
+    for _ in range(20):
+        x = x + 1
+    return x
+
+x = torch.ones(2**22)
+husk.export(torch.nn.Identity(), (x,))
+before = read()
+*holes, last = [x.clone() for _ in range(32)]
+del holes
+print(read() - before)
+husk.export(function, (x,))
+print(read() - before)
+"""
+
+
+def test_a_long_trace_gives_freed_memory_back():
+    # With these, glibc keeps freed tensors in its heap, as it does when that is fragmented.
+    limits = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+    output = subprocess.check_output([sys.executable, "-c", MEASURE_TRACE], env=os.environ | limits)
+    held, after = map(int, output.split())
+    assert held > 400e6
+    assert after < held / 2

@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_map_only
 
 from husk._objects import is_a
 from husk._trace.collectives import is_collective
+from husk._trace.heap import HeapTrimmer
 from husk._trace.operator_call import OperatorCall
-from husk._trace.tensors import leaves
+from husk._trace.tensors import find_tensors, leaves
 from husk._trace.values import Values
 
 
@@ -25,6 +26,7 @@ class Executor:
         #: The storages whose real contents a fake op may have left behind.
         self._stale: set[int] = set()
         self._random_states: dict[torch.Generator, torch.Tensor] = {}
+        self._heap = HeapTrimmer()
 
     def is_symbolic(self, arguments: Any) -> bool:
         symbols, storages = self._values.symbols, self._values.storages
@@ -37,7 +39,7 @@ class Executor:
 
     def run(self, call: OperatorCall, func: OpOverload, args: Any, kwargs: Any) -> Any:
         if self._values.recorder.is_live:
-            return func(*args, **kwargs)
+            return self._run_for_real(call, func, args, kwargs)
         if func.namespace != "aten" and not (call.written or func._schema.returns):
             return None  # All it has is an effect, which could not be undone.
         if self.is_symbolic((args, kwargs)):
@@ -53,7 +55,7 @@ class Executor:
                 if generator not in self._random_states:
                     self._random_states[generator] = generator.get_state()
         try:
-            return func(*args, **kwargs)
+            return self._run_for_real(call, func, args, kwargs)
         except NotImplementedError:
             if not self._is_for_gpu or call.written or call.aliased:
                 raise
@@ -83,6 +85,12 @@ class Executor:
                     not isinstance(error, NotImplementedError) and "meta" not in str(error).lower()
                 )
         return False
+
+    def _run_for_real(self, call: OperatorCall, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        returned = func(*args, **kwargs)
+        if not (call.written or call.aliased):
+            self._heap.count(find_tensors(returned))
+        return returned
 
     def _run_on_fakes(self, call: OperatorCall, func: OpOverload, args: Any, kwargs: Any) -> Any:
         symbols, originals = self._values.symbols, {}
