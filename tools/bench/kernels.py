@@ -88,7 +88,11 @@ def with_husk(x: Tensor, weights: list[Tensor], options: Mapping[str, Any]) -> C
 
 
 def with_pytorch(function: Callable[[Any], Tensor], weights: list[Any]) -> Contestant:
-    return Contestant(lambda: [function(weight) for weight in weights][0], len(weights))
+    def call() -> Tensor:
+        results = [function(weight) for weight in weights]
+        return results[0]
+
+    return Contestant(call, len(weights))
 
 
 def with_inductor(x: Tensor, weights: list[Tensor]) -> Contestant:
