@@ -96,7 +96,7 @@ class Runner:
 
         num_codes = max(math.prod(part[0]) for part in case["inputs"] if part)
         copies = [
-            [part and repeat(*part, shift=number) for part in case["inputs"]]
+            [part and repeat(part[0], part[1], number) for part in case["inputs"]]
             for number in range(count_copies(case["bits"]))
         ]
         dense = torch.randn(count_copies(16), size, size, device=self.device, dtype=torch.bfloat16)
