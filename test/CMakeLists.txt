@@ -9,14 +9,12 @@ if(HUSK_BUILD_RUNTIME)
   find_package(GTest REQUIRED)
   add_executable(husk-unit-tests
     unit/CUDADriverTest.cpp
+    unit/DeviceWorkTest.cpp
     unit/ExecutableTest.cpp
     unit/PackingTest.cpp
     unit/StorageWatchTest.cpp)
   target_include_directories(husk-unit-tests PRIVATE "${PROJECT_SOURCE_DIR}/lib/Runtime")
   target_link_libraries(husk-unit-tests PRIVATE HuskRuntime GTest::gtest_main)
-  # The GPU bundle builds this by itself. Here it gets the warnings and clang-tidy.
-  add_library(HuskBundleOperators OBJECT "${PROJECT_SOURCE_DIR}/tools/bundle/Operators.cpp")
-  target_link_libraries(HuskBundleOperators PRIVATE HuskRuntime)
   add_test(NAME unit COMMAND husk-unit-tests)
 
   add_library(HuskReaderFuzzer OBJECT fuzz/ReaderFuzzer.cpp)

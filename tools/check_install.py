@@ -40,8 +40,11 @@ def use(folder: Path) -> None:
     run("husk", "inspect", "model.husk", folder=folder, **alone)
     for tool in ("husk-opt", "husk-lsp-server", "husk-run"):
         run(tool, "--help", folder=folder, **alone)
-    (compiler,) = folder.glob("lib/*/site-packages/husk/bin/husk-compile")
-    if found := FORBIDDEN.search(run("ldd", compiler, folder=folder)):
+    check_libraries(next(folder.glob("lib/*/site-packages/husk")))
+
+
+def check_libraries(package: Path) -> None:
+    if found := FORBIDDEN.search(run("ldd", package / "bin" / "husk-compile", folder=package)):
         sys.exit(f"husk-compile needs a library that a machine may lack: {found[0]}")
 
 

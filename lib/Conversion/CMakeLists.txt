@@ -30,4 +30,16 @@ add_husk_library(HuskToCUDA
   HuskToCUDA/Tile.cpp
   HuskToCUDA/TileProduct.cpp
   HuskToCUDA/TransposedKernel.cpp
+  HuskToCUDA/Tuning.cpp
   LINK HuskConversionCommon HuskTargetCUDA)
+
+# Each table of schedules, such as sm_90.json, is built into the compiler.
+file(GLOB tables CONFIGURE_DEPENDS HuskToCUDA/Tuned/sm_*.json)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${tables})
+set(entries "")
+foreach(table IN LISTS tables)
+  string(REGEX REPLACE ".*sm_([0-9]+)\\.json" "\\1" capability "${table}")
+  file(READ "${table}" text)
+  string(APPEND entries "{${capability}, R\"json(${text})json\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/include/HuskTunedTables.inc" CONTENT "@entries@" @ONLY)

@@ -1,5 +1,6 @@
 add_library(HuskRuntime STATIC
   Codes.cpp
+  Contents.cpp
   CUDA/CheckedCall.cpp
   CUDA/CUDADriver.cpp
   CUDA/Fragments.cpp
@@ -10,11 +11,13 @@ add_library(HuskRuntime STATIC
   Groups.cpp
   Journal.cpp
   Kernels.cpp
+  Levels.cpp
   Library.cpp
   Measure.cpp
   OperatorCall.cpp
   Operators.cpp
   Packing.cpp
+  PackSite.cpp
   Scalars.cpp
   StorageWatch.cpp
   WeightCache.cpp

@@ -1,21 +1,17 @@
 // Finds out from their values what a weight's codes are, and numbers them.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Levels.h"
 #include "Measure.h"
-#include "Parallel.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
-#include <c10/util/FunctionRef.h>
 
-#include <atomic>
 #include <bit>
-#include <mutex>
 #include <numeric>
-#include <set>
-#include <span>
 
 namespace husk::runtime {
 
@@ -28,39 +24,9 @@ static constexpr size_t kMaxLevels = 2 * kMaxExactCode + 1;
 /// the typical one.
 static constexpr double kMaxTableSpread = 4;
 
-/// The distinct values of the codes, in ascending order.
-using Levels = std::vector<float>;
-
-/// Applies `encode` to each code. It is called about once for each distinct one
-/// in each thread, so it may be slow.
-static at::Tensor mapCodes(const at::Tensor &codes,
+static at::Tensor mapCodes(const at::Tensor &codes, const Levels &levels,
                            c10::function_ref<uint8_t(float)> encode) {
-  constexpr int kCacheBits = 12;
-  constexpr int64_t kPieceCodes = 1 << 16;
-  int64_t columns = codes.size(1), pieceRows = ceilDiv(kPieceCodes, columns);
-  at::Tensor result = at::empty(codes.sizes(), at::kByte);
-  auto *bytes = result.mutable_data_ptr<uint8_t>();
-  at::Tensor source = codes.detach();
-  parallelFor(codes.size(0), pieceRows, [&](int64_t begin, int64_t end) {
-    // An entry has the bits of a float, and above them its byte and a flag.
-    std::vector<uint64_t> cache(1 << kCacheBits);
-    for (int64_t row = begin; row < end; row += pieceRows) {
-      at::Tensor piece = source.slice(0, row, std::min(row + pieceRows, end))
-                             .to(at::kFloat)
-                             .contiguous();
-      uint8_t *next = bytes + row * columns;
-      for (float value :
-           std::span(piece.const_data_ptr<float>(), piece.numel())) {
-        auto bits = std::bit_cast<uint32_t>(value);
-        uint64_t key = uint64_t{bits} << 1 | 1;
-        uint64_t &entry = cache[bits * 0x9E3779B1U >> (32 - kCacheBits)];
-        if (entry >> 8 != key)
-          entry = key << 8 | encode(value + 0.0F); // Minus zero is zero.
-        *next++ = static_cast<uint8_t>(entry);
-      }
-    }
-  });
-  return result;
+  return CodeReader::get(codes).map(codes, levels, encode);
 }
 
 static Obstacle tooManyLevels() {
@@ -69,25 +35,14 @@ static Obstacle tooManyLevels() {
 }
 
 static Levels findLevels(const at::Tensor &codes) {
-  std::mutex mutex;
-  std::set<float> levels;
-  std::atomic<bool> isFinite = true, hasRoom = true;
-  mapCodes(codes, [&](float value) {
-    if (!std::isfinite(value)) {
-      isFinite = false;
-    } else if (hasRoom) {
-      std::scoped_lock lock(mutex);
-      levels.insert(value);
-      hasRoom = levels.size() <= kMaxLevels;
-    }
-    return uint8_t{0};
-  });
-  if (!isFinite)
+  std::optional<Levels> levels =
+      CodeReader::get(codes).findLevels(codes, kMaxLevels);
+  if (!levels)
     throw Obstacle(
         "its codes are not finite; keep infinity and NaN out of them");
-  if (!hasRoom)
+  if (levels->size() > kMaxLevels)
     throw tooManyLevels();
-  return {levels.begin(), levels.end()};
+  return *levels;
 }
 
 /// The bits that number the codes from 0 to `last`.
@@ -175,7 +130,7 @@ static void encodeIntegers(MeasuredWeight &weight, const Levels &levels,
   }
 
   if (fit.spacing > 1) {
-    codes = mapCodes(codes, [&](float value) {
+    codes = mapCodes(codes, levels, [&](float value) {
       return static_cast<uint8_t>((static_cast<int64_t>(value) - low) /
                                   fit.spacing);
     });
@@ -218,12 +173,14 @@ static bool encodeFloat8(MeasuredWeight &weight, const Levels &levels) {
             levels, [&](float level) { return encode(level).has_value(); }))
       continue;
     weight.layout.coding = coding;
-    weight.codes = mapCodes(
-        weight.codes, [&](float value) { return encode(value).value_or(0); });
+    weight.codes = mapCodes(weight.codes, levels, [&](float value) {
+      return encode(value).value_or(0);
+    });
     at::Tensor &scale = weight.planes[Scale], &zero = weight.planes[Zero];
     double unit = std::ldexp(1.0, exponent);
     scale = scale.defined() ? scale.mul(unit)
-                            : at::full(weight.shifts.sizes(), unit, at::kFloat);
+                            : weight.shifts.new_full(weight.shifts.sizes(),
+                                                     unit, at::kFloat);
     if (zero.defined())
       zero = zero.div(unit);
     return true;
@@ -231,35 +188,49 @@ static bool encodeFloat8(MeasuredWeight &weight, const Levels &levels) {
   return false;
 }
 
+/// For each row and group of `codes`, which index `table`: the sums of its
+/// entries and of their squares, and how many of them are not zero.
+static at::Tensor sumEntries(const at::Tensor &codes, const at::Tensor &table,
+                             int64_t width) {
+  int64_t rows = getPieceRows(codes), groups = ceilDiv(codes.size(1), width);
+  at::Tensor sums = table.new_empty({3, codes.size(0), groups});
+  for (int64_t row = 0; row < codes.size(0); row += rows) {
+    at::Tensor piece = codes.slice(0, row, row + rows);
+    at::Tensor entries =
+        table.index_select(0, piece.flatten().to(at::kInt)).view_as(piece);
+    if (int64_t padding = groups * width - codes.size(1))
+      entries = at::constant_pad_nd(entries, {0, padding});
+    entries = entries.unflatten(1, {groups, width});
+    sums.slice(1, row, row + rows)
+        .copy_(at::stack({entries.sum(2), entries.mul(entries).sum(2),
+                          entries.sign().abs_().sum(2)}));
+  }
+  return sums.to(at::kDouble);
+}
+
 /// Whether the weights, taken together, are large enough beside the table's
 /// largest entry for the table to be rounded.
 static bool canRoundTable(const MeasuredWeight &weight, const Levels &levels) {
-  int64_t columns = weight.codes.size(1), groups = weight.shifts.size(1);
+  int64_t columns = weight.codes.size(1);
   int64_t width = weight.layout.getGroupColumns(columns);
-  std::array<at::Tensor, kPlanes.size()> planes;
-  for (Plane plane : kPlanes)
-    planes[plane] = weight.planes[plane].defined()
-                        ? weight.planes[plane].contiguous()
-                        : at::full(weight.shifts.sizes(),
-                                   plane == Scale ? 1 : 0, at::kFloat);
-  const auto *codes = weight.codes.const_data_ptr<uint8_t>();
-  const auto *scales = planes[Scale].const_data_ptr<float>(),
-             *zeros = planes[Zero].const_data_ptr<float>(),
-             *offsets = planes[Offset].const_data_ptr<float>();
+  at::Tensor sums = sumEntries(
+      weight.codes, at::tensor(levels).to(weight.codes.device()), width);
+  auto getPlane = [&](Plane plane) {
+    return weight.planes[plane].defined()
+               ? weight.planes[plane].to(at::kDouble)
+               : sums.new_full({}, plane == Scale ? 1 : 0);
+  };
+  at::Tensor counts = sums.new_full({sums.size(2)}, width);
+  counts[-1].fill_(columns - (sums.size(2) - 1) * width);
 
-  double signal = 0, noise = 0;
-  for (int64_t group = 0; group < weight.shifts.numel(); ++group) {
-    std::array<int32_t, PackedLayout::kShuffleEntries> counts = {};
-    for (int64_t left = std::min(width, columns - group % groups * width);
-         left > 0; --left)
-      ++counts[*codes++];
-    double scale = scales[group];
-    for (size_t code = 0; code < levels.size(); ++code) {
-      double value = (levels[code] - zeros[group]) * scale + offsets[group];
-      signal += counts[code] * value * value;
-      noise += levels[code] == 0 ? 0 : counts[code] * scale * scale;
-    }
-  }
+  // A weight is `entry * scale + shift`.
+  at::Tensor scale = getPlane(Scale);
+  at::Tensor shift = getPlane(Offset) - getPlane(Zero) * scale;
+  auto signal =
+      (scale * (scale * sums[1] + 2 * shift * sums[0]) + shift * shift * counts)
+          .sum()
+          .item<double>();
+  auto noise = (scale * scale * sums[2]).sum().item<double>();
   double peak = std::max(-levels.front(), levels.back());
   return peak > 1e-10 && peak < 1e10 &&
          peak * std::sqrt(noise) <= kMaxTableSpread * std::sqrt(signal);
@@ -268,7 +239,7 @@ static bool canRoundTable(const MeasuredWeight &weight, const Levels &levels) {
 static void encodeTable(MeasuredWeight &weight, const Levels &levels) {
   PackedLayout &layout = weight.layout;
   layout.bits = countBits(std::ssize(levels) - 1);
-  weight.codes = mapCodes(weight.codes, [&](float value) {
+  weight.codes = mapCodes(weight.codes, levels, [&](float value) {
     return static_cast<uint8_t>(std::ranges::lower_bound(levels, value) -
                                 levels.begin());
   });
@@ -281,7 +252,7 @@ static void encodeTable(MeasuredWeight &weight, const Levels &levels) {
 
 void encodeCodes(MeasuredWeight &weight) {
   const at::Tensor &codes = weight.codes;
-  weight.shifts = at::zeros(
+  weight.shifts = codes.new_zeros(
       {codes.size(0), weight.layout.getNumGroups(codes.size(1))}, at::kByte);
   Levels levels = findLevels(codes);
 

@@ -4,75 +4,18 @@
 #include "husk/Runtime/Executable.h"
 #include "Library.h"
 #include "Operators.h"
-#include "Packing.h"
-#include "WeightCache.h"
+#include "PackSite.h"
 
 #include <c10/core/DeviceGuard.h>
 #include <nlohmann/json.hpp>
 
 namespace husk::runtime {
-namespace {
-
-/// A `husk.pack`.
-struct PackSite {
-  PackedWeight evaluate(c10::ArrayRef<at::Tensor> tensors) const;
-
-  int64_t index = 0, rows = 0, columns = 0;
-  const Function *recipe = nullptr;
-  int64_t recipeId = 0;
-  std::vector<Plane> planes;
-  /// Where the kernel runs.
-  c10::Device device = c10::kCPU;
-  /// What the program was compiled for. Empty if nothing was known yet.
-  Measurement expected;
-  Registers sources;
-  uint32_t result = 0;
-};
-
-} // namespace
-
-PackedWeight PackSite::evaluate(c10::ArrayRef<at::Tensor> tensors) const {
-  auto plain = belowAutograd();
-  std::vector<c10::IValue> results(tensors.size());
-  std::ranges::transform(tensors, results.begin(), copyToHost);
-  const auto *onGPU = std::ranges::find_if(tensors, &at::Tensor::is_cuda);
-  try {
-    results =
-        recipe->finish(recipe->enter(std::move(results), {.isOnHost = true}));
-  } catch (const RolledBack &error) {
-    if (onGPU == tensors.end())
-      throw;
-    std::string_view message = error.what();
-    return {
-        {"", c10::str("the weight can't be computed on the CPU, where it is "
-                      "packed (",
-                      message.substr(0, message.find('\n')),
-                      "); decode it with PyTorch's own operators")},
-        {}};
-  }
-  WeightTerms terms{
-      rows, columns, std::move(results.at(0)).toTensor(), {}, device.is_cuda()};
-  for (size_t position = 0; position < planes.size(); ++position)
-    terms.planes[planes[position]] =
-        std::move(results.at(position + 1)).toTensor();
-
-  auto measured = measure(std::move(terms));
-  auto *weight = std::get_if<MeasuredWeight>(&measured);
-  if (!weight)
-    return {{"", std::get<std::string>(measured)}, {}};
-  at::Tensor bytes = device.is_cuda() ? packFragments(*weight) : pack(*weight);
-  // Without a number, the GPU is that of the sources. In a simulation they have
-  // none.
-  if (device.has_index())
-    bytes = bytes.to(device);
-  else if (device.is_cuda() && onGPU != tensors.end())
-    bytes = bytes.to(onGPU->device());
-  return {{weight->layout.str(), ""}, bytes};
-}
 
 struct Executable::Impl {
   Impl(const Json &program, std::string_view image);
   Frame prepare(std::vector<c10::IValue> arguments, Setting setting);
+  std::vector<c10::IValue> run(std::vector<c10::IValue> arguments,
+                               Setting setting);
 
   Library library;
   /// Whether it calls the GPU of its arguments just "cuda".
@@ -142,6 +85,7 @@ Frame Executable::Impl::prepare(std::vector<c10::IValue> arguments,
         isChanging ? overwritten
                    : weights.get(site.index, site.recipeId, sources,
                                  [&] { return site.evaluate(sources); }));
+    shareWithCurrentStream(weight);
     frame[site.result] = weight.bytes;
     hasKernels &= weight.measurement == site.expected;
   }
@@ -199,17 +143,30 @@ findGPU(const std::vector<c10::IValue> &arguments) {
   return found;
 }
 
-std::vector<c10::IValue> Executable::run(std::vector<c10::IValue> arguments,
-                                         Driver *driver) const {
-  checkProcessor();
-  Setting setting{driver, driver && driver->isSimulated()};
+std::vector<c10::IValue>
+Executable::Impl::run(std::vector<c10::IValue> arguments, Setting setting) {
   c10::OptionalDeviceGuard onDevice;
-  if (impl->followsArguments && !setting.isOnHost) {
+  if (followsArguments && !setting.home) {
     setting.driver = &setting.getDriver();
     if (std::optional<c10::Device> device = findGPU(arguments))
       onDevice.reset_device(*device);
   }
-  return impl->main.finish(impl->prepare(std::move(arguments), setting));
+  return main.finish(prepare(std::move(arguments), setting));
+}
+
+std::vector<c10::IValue> Executable::run(std::vector<c10::IValue> arguments,
+                                         Driver *driver) const {
+  checkProcessor();
+  Setting setting{.driver = driver};
+  if (driver && driver->isSimulated())
+    setting.home = c10::kCPU;
+  return impl->run(std::move(arguments), setting);
+}
+
+std::vector<c10::IValue>
+Executable::record(std::vector<c10::IValue> arguments) const {
+  checkProcessor();
+  return impl->run(std::move(arguments), {.isRecorded = true});
 }
 
 std::map<int64_t, at::Tensor>

@@ -4,7 +4,6 @@
 #include "Measure.h"
 
 #include <ATen/ops/arange.h>
-#include <ATen/ops/zeros.h>
 
 #include <numeric>
 
@@ -31,7 +30,7 @@ static at::Tensor findChanges(const at::Tensor &values, double tolerance = 0) {
 
 /// The columns at which runs of equal ones start, and then their number.
 static std::vector<int64_t> findStarts(const at::Tensor &changes) {
-  at::Tensor flags = changes.contiguous();
+  at::Tensor flags = changes.cpu().contiguous();
   const bool *changed = flags.const_data_ptr<bool>();
   std::vector<int64_t> starts = {0};
   for (int64_t position = 0; position < flags.numel(); ++position)
@@ -57,8 +56,8 @@ struct Runs {
   at::Tensor sample(int64_t group, int64_t count) const {
     if (group == run && count == values.size(1))
       return values;
-    return values.index_select(1,
-                               at::arange(count).mul(group).floor_divide(run));
+    return values.index_select(
+        1, at::arange(count, values.device()).mul(group).floor_divide(run));
   }
 
   /// Rows by runs, in f32.
@@ -99,10 +98,11 @@ Runs Runs::find(at::Tensor plane, int64_t rows, int64_t columns) {
 }
 
 /// Groups the columns of `planes`, each of which has a value for every code.
-static std::optional<Grouping> groupColumns(const Planes &planes,
-                                            int64_t columns, double tolerance) {
+static std::optional<Grouping>
+groupColumns(const Planes &planes, const at::Tensor &codes, double tolerance) {
+  int64_t columns = codes.size(1);
   auto findRuns = [&](const at::Tensor &order) {
-    at::Tensor changes = at::zeros({columns - 1}, at::kBool);
+    at::Tensor changes = codes.new_zeros({columns - 1}, at::kBool);
     for (const at::Tensor &plane : planes)
       if (plane.defined())
         changes |= findChanges(
@@ -114,14 +114,14 @@ static std::optional<Grouping> groupColumns(const Planes &planes,
 
   // Equal columns have equal sums under any weighting of the rows, and others
   // hardly ever do. Sorting by the sums only proposes; comparing decides.
-  at::Tensor sums = at::zeros({columns}, at::kDouble);
+  at::Tensor sums = codes.new_zeros({columns}, at::kDouble);
   for (Plane plane : kPlanes) {
     if (!planes[plane].defined())
       continue;
     int64_t stride = ceilDiv(planes[plane].size(0), 256);
     at::Tensor rows = planes[plane].slice(0, 0, {}, stride).to(at::kDouble);
-    at::Tensor weights =
-        at::arange(rows.size(0), at::kDouble).add(1 + static_cast<int>(plane));
+    at::Tensor weights = at::arange(rows.size(0), rows.options())
+                             .add(1 + static_cast<int>(plane));
     sums += rows.t().mv(weights.square().sin());
   }
   at::Tensor order = sums.argsort(/*stable=*/true, /*dim=*/0);
@@ -163,11 +163,11 @@ static at::Tensor divideByFactors(Planes &planes) {
 /// permuted, or each has a factor. Both then move onto the activations.
 static bool groupByValue(Planes planes, MeasuredWeight &weight) {
   int64_t columns = weight.codes.size(1);
-  std::optional<Grouping> found = groupColumns(planes, columns, 0);
+  std::optional<Grouping> found = groupColumns(planes, weight.codes, 0);
   if (!found)
     weight.factors = divideByFactors(planes);
   if (weight.factors.defined())
-    found = groupColumns(planes, columns, kQuotientError);
+    found = groupColumns(planes, weight.codes, kQuotientError);
   if (!found)
     return false;
 
@@ -175,7 +175,8 @@ static bool groupByValue(Planes planes, MeasuredWeight &weight) {
   layout.group = found->group;
   layout.hasOrder = found->order.defined();
   layout.hasFactors = weight.factors.defined();
-  at::Tensor firsts = at::arange(0, columns, layout.getGroupColumns(columns));
+  at::Tensor firsts = at::arange(0, columns, layout.getGroupColumns(columns),
+                                 weight.codes.device());
   if (layout.hasOrder) {
     firsts = found->order.index_select(0, firsts);
     weight.codes = weight.codes.index_select(1, found->order);

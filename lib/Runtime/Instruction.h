@@ -25,15 +25,17 @@ struct Setting {
   Driver &getDriver() const { return driver ? *driver : Driver::getCUDA(); }
   /// The device that stands for `named` in the program.
   c10::Device place(c10::Device named) const {
-    return isOnHost && named.is_cuda() ? c10::kCPU : named;
+    return home && (named.is_cuda() || named.is_cpu()) ? *home : named;
   }
 
   /// Null for NVIDIA's.
   Driver *driver = nullptr;
-  /// Whether the CPU stands in for every GPU, as in a recipe or a simulation.
-  bool isOnHost = false;
+  /// The device that stands in for all others, in a recipe or a simulation.
+  std::optional<c10::Device> home = std::nullopt;
   /// See `GPULaunch::isCheck`.
   bool isCheck = false;
+  /// Whether the run only goes into a CUDA graph, and so has nothing to undo.
+  bool isRecorded = false;
 };
 
 /// The state of one run of a function.

@@ -52,7 +52,8 @@ Library::Library(const Json &program, std::string_view image)
 const GPUKernel &Library::getGPUKernel(const std::string &name) const {
   const Json &fields = program.at("gpu_kernels").at(name);
   return GPUKernel::intern({name, fields.at("ptx"), fields.at("capability"),
-                            fields.at("threads"), fields.at("shared_bytes")});
+                            fields.at("threads"), fields.at("shared_bytes"),
+                            fields.value("awaits", false)});
 }
 
 const Function &Library::getFunction(const char *table,

@@ -23,7 +23,8 @@ struct WeightTerms {
 };
 
 /// A weight in the terms of its layout. All tensors are contiguous, and those
-/// that the layout lacks are undefined.
+/// that the layout lacks are undefined. The table is on the CPU, and the others
+/// are where the terms were.
 struct MeasuredWeight {
   PackedLayout layout;
   /// Rows by columns, and rows by groups, of bytes. What is stored is their

@@ -1,6 +1,7 @@
 // Calls any operator through PyTorch's dispatcher.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Contents.h"
 #include "Instruction.h"
 
 #include <ATen/ScalarOps.h>
@@ -115,8 +116,11 @@ private:
   Registers results;
   /// That of the first result, where it may depend on PyTorch's default.
   std::optional<c10::ScalarType> dtype;
-  /// The returns of the schema that are not just a written argument.
+  /// The returns of the schema that have results.
   std::vector<size_t> newReturns;
+  /// Whether the program says which those are. Otherwise its results are the
+  /// tensors that turn out to be defined.
+  bool knowsReturns;
   bool records;
   c10::DispatchKeySet excluded;
   /// The tensors, and the device's random numbers, that are saved before it.
@@ -137,6 +141,7 @@ static c10::OperatorHandle findOperator(const std::string &schema) {
 
 OperatorCall::OperatorCall(const Encoded &encoded)
     : handle(findOperator(encoded.fields.at("schema"))), results(encoded.out),
+      knowsReturns(encoded.fields.contains("absent")),
       records(encoded.fields.at("autograd") == "record"),
       // The trace was taken below autocast, so it already holds the casts.
       excluded(c10::autocast_dispatch_keyset),
@@ -173,9 +178,10 @@ OperatorCall::OperatorCall(const Encoded &encoded)
       arguments.emplace_back(*fallback);
     }
   }
+  auto absent = encoded.fields.value("absent", std::vector<size_t>());
   for (size_t position = 0; position < schema.returns().size(); ++position) {
     const c10::AliasInfo *alias = schema.returns()[position].alias_info();
-    if (!alias || !alias->isWrite())
+    if ((!alias || !alias->isWrite()) && !std::ranges::count(absent, position))
       newReturns.push_back(position);
   }
 }
@@ -193,18 +199,28 @@ void OperatorCall::saveEffects(Frame &frame) const {
 void OperatorCall::storeResults(Frame &frame) const {
   size_t count = 0;
   auto store = [&](c10::IValue value) {
-    if (!value.isTensor() || !value.toTensor().defined())
-      return;
+    // A factory that names no device has made its tensor on the CPU.
+    if (frame.setting.home && value.toTensor().defined())
+      value = moveTo(value.toTensor(),
+                     frame.setting.place(value.toTensor().device()));
     if (count < results.size())
       frame[results[count]] = std::move(value);
     ++count;
   };
+  auto storeDefined = [&](c10::IValue value) {
+    if (value.isTensor() && value.toTensor().defined())
+      store(std::move(value));
+  };
+  // A kernel may leave out what nobody has asked for, such as the sums that
+  // attention keeps for its gradient. Which it does depends on the device.
   for (size_t position : newReturns) {
     c10::IValue &value = frame.stack[position];
     if (value.isList())
-      std::ranges::for_each(value.toListRef(), store);
-    else
-      store(std::move(value));
+      std::ranges::for_each(value.toListRef(), storeDefined);
+    else if (!knowsReturns)
+      storeDefined(std::move(value));
+    else if (value.isTensor() || value.isNone())
+      store(value.isNone() ? c10::IValue(at::Tensor()) : std::move(value));
   }
   TORCH_CHECK(count == results.size(), handle.operator_name(), " returned ",
               count, " tensors, but ", results.size(), " when it was traced");
@@ -216,7 +232,8 @@ void OperatorCall::storeResults(Frame &frame) const {
 void OperatorCall::operator()(Frame &frame) const {
   for (const Argument &argument : arguments)
     frame.stack.push_back(argument.build(frame));
-  saveEffects(frame);
+  if (!frame.setting.isRecorded)
+    saveEffects(frame);
   {
     c10::AutoGradMode gradMode(records);
     c10::impl::ExcludeDispatchKeyGuard keys(excluded);

@@ -6,9 +6,12 @@
 
 #include <ATen/Dispatch.h>
 #include <ATen/ops/_convert_weight_to_int4pack_for_cpu.h>
+#include <ATen/ops/_int_mm.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/library.h>
 
 namespace husk::runtime {
@@ -97,6 +100,53 @@ static at::Tensor attend(const at::Tensor &query, at::Tensor keys,
       query, keys, values, /*dropout_p=*/0, /*is_causal=*/false, mask, scale));
 }
 
+/// The heads of a group become more rows of one head, which every kernel takes.
+static at::Tensor attendInGroups(const at::Tensor &query,
+                                 const at::Tensor &keys,
+                                 const at::Tensor &values,
+                                 std::optional<at::Tensor> mask,
+                                 std::optional<double> scale) {
+  int64_t group = query.size(1) / keys.size(1), rows = query.size(2);
+  auto fold = [&](const at::Tensor &heads) {
+    return heads.unflatten(1, {heads.size(1) / group, group}).flatten(2, 3);
+  };
+  while (mask && mask->dim() < 4)
+    mask = mask->unsqueeze(0);
+  if (mask && (mask->size(1) > 1 || mask->size(2) > 1))
+    mask = fold(mask->expand({-1, std::max(mask->size(1), group), rows, -1}));
+  return at::scaled_dot_product_attention(fold(query), keys, values, mask,
+                                          /*dropout_p=*/0, /*is_causal=*/false,
+                                          scale)
+      .unflatten(2, {group, rows})
+      .flatten(1, 2);
+}
+
+/// cuBLAS wants more than 16 rows, multiples of 8 for the other sizes, and both
+/// operands contiguous along the sum.
+static at::Tensor multiplyIntegers(const at::Tensor &left,
+                                   const at::Tensor &right) {
+  TORCH_CHECK(left.dim() == 2 && right.dim() == 2 &&
+                  left.size(1) == right.size(0),
+              "matrices of the sizes ", left.sizes(), " and ", right.sizes(),
+              " can't be multiplied");
+  auto roundUp = [](int64_t size) {
+    return std::max<int64_t>((size + 7) / 8 * 8, 8);
+  };
+  auto pad = [&](const at::Tensor &matrix, int64_t rows) {
+    int64_t below = rows - matrix.size(0),
+            beside = roundUp(matrix.size(1)) - matrix.size(1);
+    return (below || beside ? at::constant_pad_nd(matrix, {0, beside, 0, below})
+                            : matrix)
+        .contiguous();
+  };
+  int64_t rows = left.size(0), outputs = right.size(1);
+  return at::_int_mm(pad(left, std::max<int64_t>(rows, 17)),
+                     pad(right.t(), roundUp(outputs)).t())
+      .slice(0, 0, rows)
+      .slice(1, 0, outputs)
+      .contiguous();
+}
+
 void registerOperators() {
   // Never destroyed: a program may run while the process exits.
   [[maybe_unused]] static const auto *library = [] {
@@ -107,6 +157,12 @@ void registerOperators() {
     own->def("attend(Tensor query, Tensor keys, Tensor values, Tensor? mask, "
              "float? scale) -> Tensor",
              torch::dispatch(c10::DispatchKey::CPU, attend));
+    constexpr auto kAnyDevice = c10::DispatchKey::CompositeExplicitAutograd;
+    own->def("attend_in_groups(Tensor query, Tensor keys, Tensor values, "
+             "Tensor? mask, float? scale) -> Tensor",
+             torch::dispatch(kAnyDevice, attendInGroups));
+    own->def("int_mm(Tensor left, Tensor right) -> Tensor",
+             torch::dispatch(kAnyDevice, multiplyIntegers));
     return own;
   }();
 }

@@ -13,6 +13,13 @@ static constexpr int64_t kPanelRows = PackedLayout::kPanelRows;
 static constexpr int64_t kStepColumns = PackedLayout::kStepColumns;
 static constexpr int64_t kStepCodes = PackedLayout::kStepCodes;
 
+/// The bytes of a part of a `MeasuredWeight`, or null if it is absent.
+static const uint8_t *getData(const at::Tensor &tensor) {
+  return tensor.defined()
+             ? static_cast<const uint8_t *>(tensor.const_data_ptr())
+             : nullptr;
+}
+
 /// The codes of a step, each at its place.
 using Step = std::array<uint8_t, kStepCodes>;
 

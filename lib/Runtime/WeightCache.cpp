@@ -2,9 +2,8 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "WeightCache.h"
+#include "Contents.h"
 #include "StorageWatch.h"
-
-#include <ATen/EmptyTensor.h>
 
 #include <unordered_set>
 
@@ -19,31 +18,6 @@ static constexpr int64_t kMaxChanges = 4, kRestingUses = 2;
 static std::atomic<uint64_t> epoch;
 
 void invalidatePackedWeights() { ++epoch; }
-
-at::Tensor copyToHost(const at::Tensor &source) {
-  if (source.is_cpu())
-    return source;
-  auto span = static_cast<int64_t>(
-      at::detail::computeStorageNbytes(source.sizes(), source.strides(), 1));
-  return source.detach()
-      .as_strided({span}, {1})
-      .cpu()
-      .as_strided(source.sizes(), source.strides());
-}
-
-/// A hash of the bytes that `sources` span.
-static size_t hashContents(c10::ArrayRef<at::Tensor> sources) {
-  size_t hash = 0;
-  for (const at::Tensor &original : sources) {
-    at::Tensor source = copyToHost(original);
-    std::string_view bytes(static_cast<const char *>(source.const_data_ptr()),
-                           at::detail::computeStorageNbytes(source.sizes(),
-                                                            source.strides(),
-                                                            source.itemsize()));
-    hash = c10::hash_combine(hash, std::hash<std::string_view>()(bytes));
-  }
-  return hash;
-}
 
 struct WeightCache::Slot {
   /// Whether `sources` cannot have been written since they were stamped.

@@ -15,13 +15,12 @@
 
 namespace husk::runtime {
 
-/// `source` on the CPU, with the same strides.
-at::Tensor copyToHost(const at::Tensor &source);
-
 struct PackedWeight {
   Measurement measurement;
   /// Undefined if the measurement is an obstacle.
   at::Tensor bytes;
+  /// On a GPU, the stream that its memory belongs to.
+  std::optional<c10::Stream> stream = std::nullopt;
 };
 
 /// The packed weights that one program has used. All caches share their copies,

@@ -128,6 +128,10 @@ bool Decoder::decodeControl() {
     takeAny({"sc", "acq_rel"});
     takeAny({"cta", "gl", "gpu", "sys"});
     instruction.action = [](Thread &) {};
+  } else if (name == "griddepcontrol") {
+    // A launch ends before the next one starts.
+    takeAny({"wait", "launch_dependents"});
+    instruction.action = [](Thread &) {};
   } else if ((name == "bar" || name == "barrier") &&
              std::ranges::count(modifiers, "warp") == 0) {
     if (!take("sync") || getNumOperands() != 1)

@@ -39,6 +39,13 @@ static py::object toObject(const c10::IValue &value) {
   return value.isInt() ? py::cast(value.toInt()) : py::cast(value.toDouble());
 }
 
+static py::list toObjects(const std::vector<c10::IValue> &values) {
+  py::list objects;
+  for (const c10::IValue &value : values)
+    objects.append(toObject(value));
+  return objects;
+}
+
 /// All that a CUDA graph has built in: the integers, sizes and strides among
 /// `arguments`, and where each tensor starts. Python's own `data_ptr` would
 /// count as a write.
@@ -81,12 +88,16 @@ static void bindRuntime(py::module_ &module) {
             std::vector<c10::IValue> values = toValues(arguments);
             callRuntime(
                 [&] { values = executable.run(std::move(values), driver); });
-            py::list results;
-            for (const c10::IValue &value : values)
-              results.append(toObject(value));
-            return results;
+            return toObjects(values);
           },
           py::arg("arguments"), py::arg("driver") = py::none())
+      .def("record",
+           [](const Executable &executable, const py::list &arguments) {
+             std::vector<c10::IValue> values = toValues(arguments);
+             callRuntime(
+                 [&] { values = executable.record(std::move(values)); });
+             return toObjects(values);
+           })
       .def("prepare",
            [](const Executable &executable, const py::list &arguments) {
              std::vector<c10::IValue> values = toValues(arguments);

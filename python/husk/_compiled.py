@@ -10,6 +10,7 @@ from husk import _ambient
 from husk._builds import Builds
 from husk._native import native
 from husk._options import Options
+from husk._simulation import apply_simulation
 from husk._specialization import Fallback, Guarded, Specialization
 from husk._trace import Policy, Target, Trace, trace
 from husk._trace.patches import TURN
@@ -35,7 +36,8 @@ class _WarnOnce:
 
 class Compiled:
     def __init__(self, target: Target, policy: Policy, options: Options) -> None:
-        self._target, self._policy, self._options = target, policy, options
+        self._target, self._policy, self._options = target, policy, apply_simulation(options)
+        target.is_for_gpu = self._options.moves_to_gpu
         target.traces_backward = options.gradients == "compiled"
         self._place = spell(target.place)
         # Replaced and never changed, so a call can read it without the turn.

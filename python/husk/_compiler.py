@@ -32,6 +32,8 @@ def compile_module(text: str, emit: str, options: Options, source_line: str) -> 
     try:
         identity = compiler.stat()
         facts = [*command, identity.st_size, identity.st_mtime_ns, _describe_processor(), text]
+        if os.path.isfile(options.tuning):
+            facts.append(Path(options.tuning).read_bytes())
         key = hashlib.sha256(repr(facts).encode()).hexdigest()
         if (cached := _cache.load(key)) is not None:
             return cached

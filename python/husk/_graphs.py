@@ -7,20 +7,12 @@ from typing import Any
 
 import torch
 
+from husk._capture import record
 from husk._native import native
+from husk.errors import DeviceError
 
 #: A graph holds the memory of its temporaries, so a program has only so many.
 MAX_CAPTURES = 32
-
-
-def record(executable: native.Executable, inputs: list[Any]) -> tuple[Callable[[], None], Any]:
-    """Captures a run. Gives a function that replays it, and the results that this overwrites."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(next((x.device for x in inputs if isinstance(x, torch.Tensor)), None)):
-        stream = torch.cuda.Stream()
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            results = executable.run(inputs)
-    return graph.replay, results
 
 
 @dataclasses.dataclass
@@ -49,6 +41,8 @@ class Graphs:
         self._lock = threading.Lock()
 
     def run(self, executable: native.Executable, inputs: list[Any]) -> list[Any]:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return executable.run(inputs)  # It becomes a part of the caller's graph.
         # Another thread's call would overwrite the copies and the results.
         with self._lock, torch._C.DisableTorchFunction(), torch.no_grad():
             results = None if self._obstacle else self._replay(executable, inputs)
@@ -108,7 +102,7 @@ class Graphs:
         own = [graph.copies.get(position, value) for position, value in enumerate(inputs)]
         try:
             graph.replay, graph.results = record(executable, own)
-        except (RuntimeError, native.RolledBack) as error:
+        except (RuntimeError, DeviceError, native.RolledBack) as error:
             self._obstacle = f"capturing it failed with '{str(error).partition(chr(10))[0]}'"
 
 

@@ -1,6 +1,7 @@
 """The options that `torch.compile`, `husk.export` and `husk.explain` take."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -18,6 +19,8 @@ class Options:
     # The rest is not among the user's `options`.
     #: The architecture of the GPU. Empty for that of the tensors.
     gpu: str = ""
+    #: A table of schedules for its kernels. Empty for the compiler's own.
+    tuning: str = dataclasses.field(default_factory=lambda: os.environ.get("HUSK_GPU_TUNING", ""))
     #: Whether what is traced on the CPU is to compute on that GPU.
     moves_to_gpu: bool = False
     #: Whether anything is done after desugaring.
@@ -59,6 +62,7 @@ class Options:
         """The same options as husk-compile takes them."""
         flags = [f"--precision={self.precision}", f"--cpu={self.cpu}"]
         flags += [f"--gpu={self.gpu}"] * bool(self.gpu) + ["--move-to-gpu"] * self.moves_to_gpu
+        flags += [f"--tuning={self.tuning}"] * bool(self.tuning)
         flags += [f"--tangents={number}" for number in self.tangents]
         flags += ["--fuse=false"] * (not self.fuses)
         return flags + ["--optimize=false"] * (not self.optimizes) + ["--freeze"] * self.freezes

@@ -13,6 +13,7 @@ from husk._gradients import Gradients, Run
 from husk._graphs import Graphs
 from husk._native import native
 from husk._options import Options
+from husk._simulation import make_driver
 from husk._trace import Trace
 from husk._trace.facts import ARGUMENTS, build_guard
 from husk._trace.tensors import has_dispatch
@@ -73,7 +74,7 @@ class Specialization(Guarded):
         warn: Callable[[str], None],
     ) -> None:
         builds = self._builds = Builds(trace, options, source_line)
-        self.refusal = builds.refusal
+        self.refusal, self.target = builds.refusal, builds.target
         self.reads_values = bool(builds.boundary["value_guards"])
         self._run: Run = native.Executable.run
         if options.captures and builds.uses_gpu:
@@ -99,6 +100,8 @@ class Specialization(Guarded):
 
     def run(self, objects: list[Any], driver: native.SimulatedDriver | None = None) -> Any:
         """Takes what `match` gave. Raises `NotApplicable` if a guard on sizes or values fails."""
+        if self._builds.uses_gpu:
+            driver = driver or make_driver()
         run = functools.partial(native.Executable.run, driver=driver) if driver else self._run
         inputs, end = self.find_inputs(objects), len(self._sources) + len(self._epilogue.objects)
         if self._gradients:

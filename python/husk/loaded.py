@@ -15,6 +15,7 @@ from husk._files.contents import ATTACHMENT, to_bytes
 from husk._files.decoding import Decoder
 from husk._files.encoding import ENTRY_KINDS, PLAIN, Encoder, list_entries, make_plain
 from husk._native import native
+from husk._simulation import make_driver
 from husk.errors import HuskError
 from husk.report import Product, Report
 
@@ -27,7 +28,7 @@ class LoadedEntry:
         self._parameters: dict[str, Any] = dict(fields["parameters"])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._simulate(None, args, kwargs)
+        return self._simulate(make_driver(), args, kwargs)
 
     def _simulate(
         self, driver: native.SimulatedDriver | None, args: tuple[Any, ...], kwargs: dict[str, Any]

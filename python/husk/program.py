@@ -51,8 +51,6 @@ class Program:
             return arguments[count](*positional, **keywords)
 
         target = Target(call, lambda _: [*signature.labels, ""], find_place() or ("<husk>", 0))
-        target.is_for_gpu = options.moves_to_gpu
-        self._options = options
         self._compiled = Compiled(target, signature, options)
         arguments = self._arguments = signature.flatten(args, kwargs)
         signature.check(arguments)
@@ -71,7 +69,7 @@ class Program:
     def _simulate(
         self, driver: native.SimulatedDriver, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if not self._options.gpu:
+        if self._example.target == "cpu":
             raise HuskError("only a program that was exported for a CUDA target can be simulated")
         arguments = self._flatten(args, kwargs)
         with torch.set_grad_enabled(_needs_gradient(arguments)):

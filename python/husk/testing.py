@@ -7,11 +7,21 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from husk._native import native
+from husk._simulation import simulated_gpu
 from husk.errors import DeviceError, HuskError
 from husk.loaded import LoadedEntry, LoadedProgram
 from husk.program import Program
 
-__all__ = ["Counts", "Launch", "Profile", "SimulationError", "profile", "run_ptx", "simulate"]
+__all__ = [
+    "Counts",
+    "Launch",
+    "Profile",
+    "SimulationError",
+    "profile",
+    "run_ptx",
+    "simulate",
+    "simulated_gpu",
+]
 
 Runnable = Program | LoadedProgram | LoadedEntry
 

@@ -1,7 +1,17 @@
 // RUN: husk-opt %s --husk-to-cuda=gpu=sm_90 | husk-opt | FileCheck %s
 // RUN: husk-opt %s --husk-to-cpu | FileCheck %s --check-prefix=CPU
 // RUN: not husk-opt %s --husk-to-cuda=gpu=sm_75 2>&1 | FileCheck %s --check-prefix=OLD
+// RUN: husk-opt %s --husk-to-cuda=gpu=sm_89 | FileCheck %s --check-prefix=EARLIER
+// RUN: echo '{"schedules": [{"codes": "int4", "outputs": 40, "inputs": 1024, \
+// RUN:   "rows": 50, "tile": 16, "stages": 5, "splits": 1}]}' > %t.json
+// RUN: husk-opt %s --husk-to-cuda=tuning=%t.json | FileCheck %s --check-prefix=TUNED
+// RUN: not husk-opt %s --husk-to-cuda=tuning=%t.absent 2>&1 | FileCheck %s --check-prefix=ABSENT
 
+// EARLIER-NOT: griddepcontrol
+// TUNED: husk.kernel = "multiply16x5_f16_int4m8"
+// TUNED: husk.checked_call {{.*}} up to [50]
+// TUNED: husk.kernel = "multiply8x4_f16_table4
+// ABSENT: the table of schedules can't be used: {{.*}}.absent': No such file
 // CPU-COUNT-3: husk.dequant_matmul
 // OLD: the kernels need sm_80 or later, not sm_75
 
@@ -26,7 +36,7 @@ func.func private @unfused(%x: !x, %q: !q) -> !y {
 
 // CHECK-LABEL: @main
 func.func @main(%x: !x, %batch: !batch, %bias: !bias, %q: !q) -> (!y, !y, !results) {
-  // CHECK: %[[W:.*]] = husk.pack 0 {{.*}}husk.kernel = "multiply8_f16_int4m8"
+  // CHECK: %[[W:.*]] = husk.pack 0 {{.*}}husk.kernel = "multiply8x4_f16_int4m8"
   %w = husk.pack 0 @recipe(%q) as #int4 planes [] unfused @unfused : (!q) -> !w
 
   // Any number of rows takes every tier, and equal products share them.
@@ -44,9 +54,25 @@ func.func @main(%x: !x, %batch: !batch, %bias: !bias, %q: !q) -> (!y, !y, !resul
   return %0, %1, %2 : !y, !y, !results
 }
 
+!bytes = !husk.tensor<3x3xi8, device "cuda:0">
+!sums = !husk.tensor<3x3xi32, device "cuda:0">
+
+// CHECK-LABEL: @integers
+// CHECK-NEXT: husk.op "husk::int_mm"(%arg0, %arg0)
+func.func @integers(%x: !bytes) -> !sums {
+  %0 = husk.op "aten::_int_mm"(%x, %x) : (!bytes, !bytes) -> !sums
+  return %0 : !sums
+}
+
 // CHECK: gpu.module @gpu_kernels [#nvvm.target<chip = "sm_90"
-// CHECK: gpu.func @multiply8_f16_int4m8({{.*}}husk.shared_bytes = 40960
+// CHECK: gpu.func @multiply8x4_f16_int4m8({{.*}}husk.shared_bytes = 40960
+// CHECK-SAME: nvvm.minctasm = 3
+// Only the weight, which is the seventh argument, is read before the wait.
+// CHECK-NOT: %arg{{[5789]}}[
 // CHECK: nvvm.cp.async.shared.global
+// CHECK-NOT: %arg{{[5789]}}[
+// CHECK: nvvm.griddepcontrol wait
+// CHECK: %arg5[
 // CHECK: scf.for
 // CHECK-NEXT: nvvm.cp.async.wait.group 2
 // CHECK-NEXT: gpu.barrier
@@ -56,7 +82,9 @@ func.func @main(%x: !x, %batch: !batch, %bias: !bias, %q: !q) -> (!y, !y, !resul
 // CHECK-COUNT-16: nvvm.mma.sync
 // CHECK-NOT: nvvm.mma.sync
 // CHECK: gpu.func @reduce_f16(
-// CHECK: gpu.func @multiply8_f16_table4_g20_scale_f32(
+// CHECK-NOT: llvm.load
+// CHECK: nvvm.griddepcontrol wait
+// CHECK: gpu.func @multiply8x4_f16_table4_g20_scale_f32(
 // CHECK: nvvm.prmt
 
 // CHECK: func.func private @decode_and_multiply(
@@ -66,7 +94,7 @@ func.func @main(%x: !x, %batch: !batch, %bias: !bias, %q: !q) -> (!y, !y, !resul
 // Groups of 20 are padded, and so the input has to be.
 // CHECK: func.func private @[[SIX]](
 // CHECK: husk.gpu_launch @gpu_kernels::@prepare_f16_table4_g20
-// CHECK: husk.gpu_launch @gpu_kernels::@multiply8_f16_table4_g20
+// CHECK: husk.gpu_launch @gpu_kernels::@multiply8x4_f16_table4_g20
 // CHECK: husk.gpu_launch @gpu_kernels::@reduce_f16
 
 // CHECK: func.func private @[[BIASED]](

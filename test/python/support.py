@@ -1,6 +1,7 @@
 """Models, oracles and probes that several test files share."""
 
 import contextlib
+import inspect
 import logging
 import subprocess
 from pathlib import Path
@@ -34,6 +35,11 @@ PROCESSORS = {
 }
 
 ANY_ROWS = ({0: torch.export.Dim.AUTO},)
+
+#: The keyword of a model's cache, which depends on the release of transformers.
+CACHE = "cache"
+if CACHE not in inspect.signature(transformers.LlamaForCausalLM.forward).parameters:
+    CACHE = "past_key_values"
 
 INT4 = IntxWeightOnlyConfig(torch.int4, PerGroup(32))
 

@@ -45,7 +45,7 @@ def test_a_llama_matches_eager(dtype):
     report = program.report()
     assert (len(report.fused), report.unfused) == (15, [])
     text = program.mlir("kernels")
-    assert "aten::scaled_dot_product_attention" in text
+    assert "husk::attend_in_groups" in text
     assert "for_cpu" not in text
     for length in (1, 7, 40):
         tokens = torch.randint(200, (1, length))

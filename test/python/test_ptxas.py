@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import husk
-from cuda_formats import LAYOUTS, Coded
+from cuda_formats import BF16, FP4, LAYOUTS, Coded
 from husk._options import Options
 from husk._tools import find_tool
 from support import ANY_ROWS
@@ -72,3 +72,16 @@ def test_integer_products():
     args = (torch.zeros(2, SHAPE[1], dtype=torch.int8),)
     kinds = {"prepare", "gather", "multiply", "reduce", "decode"}
     assert_no_spills(lambda x: torch._int_mm(x, codes.T), args, kinds)
+
+
+@pytest.mark.parametrize("levels", [range(-8, 8), FP4])
+@pytest.mark.parametrize("rows", [1, 16, 64])
+def test_all_blocks_of_a_split_product_fit_on_the_gpu_at_once(rows, levels):
+    model = Coded((1152, 16384), BF16, levels, 64, (BF16, None, None))
+    program = husk.export(model, (torch.zeros(rows, 16384, dtype=BF16),), target="cuda:sm_90")
+    name, text = program.report().fused[0].kernel, program.mlir("kernels")
+    log = assemble("sm_90", program.assembly()[name]).stderr
+    registers = -(-int(re.search(r"Used (\d+) registers", log)[1]) // 8) * 8
+    grid = re.search(rf"@{name}\(.*\) grid\(%\w+, %c(\d+)\w+, %c(\d+)", text)
+    blocks = -(-rows // int(re.match(r"multiply(\d+)", name)[1])) * int(grid[1]) * int(grid[2])
+    assert 132 <= blocks <= 132 * (65536 // (128 * registers))

@@ -42,15 +42,19 @@ int load(void **, const void *ptx, unsigned count, int *options,
                                getName(machine.contextStack.at(0))));
 }
 
-int launch(void *function, unsigned x, unsigned y, unsigned z, unsigned threads,
-           unsigned, unsigned, unsigned shared, void *stream, void **arguments,
-           void **) {
+int launch(const CUDADriver::LaunchConfig *config, void *function,
+           void **arguments, void **) {
   machine.integer = *static_cast<int32_t *>(arguments[0]);
   machine.pointer = *static_cast<void **>(arguments[1]);
+  std::string attributes;
+  for (auto [id, value] : std::span(config->attributes, config->numAttributes))
+    attributes += c10::str(" with ", id, "=", value[0]);
   return note("launch",
-              c10::str(" ", getName(function), " ", x, "x", y, "x", z, " ",
-                       threads, " ", shared, " on ", getName(stream), " in ",
-                       getName(machine.contextStack.at(0))));
+              c10::str(" ", getName(function), " ",
+                       c10::Join("x", config->grid), " ", config->block[0], " ",
+                       config->sharedBytes, " on ", getName(config->stream),
+                       " in ", getName(machine.contextStack.at(0)),
+                       attributes));
 }
 
 void *lookUp(const char *name) {
@@ -74,7 +78,7 @@ void *lookUp(const char *name) {
        *function = &machine.function; return 0; })},
     {"cuFuncSetAttribute", erase(+[](void *, int which, int value) {
        return note("allow", c10::str(" ", which, " ", value)); })},
-    {"cuLaunchKernel", erase(launch)},
+    {"cuLaunchKernelEx", erase(launch)},
     {"cuStreamIsCapturing", erase(+[](void *, int *status) { *status = 1; return 0; })},
     {"aoti_torch_get_current_cuda_stream", erase(+[](int32_t, void **stream) {
        *stream = &machine.stream; return 0; })}};
@@ -92,7 +96,12 @@ struct CUDADriverTest : testing::Test {
     std::array<GPULaunch::Argument, 2> arguments = {-7, std::span(buffer)};
     CUDADriver driver(lookUp);
     for (uint32_t blocks : {2, 5})
-      driver.launch({kernel, c10::Device(device), {blocks, 3, 4}, arguments});
+      driver.launch({kernel,
+                     c10::Device(device),
+                     {blocks, 3, 4},
+                     arguments,
+                     /*isCheck=*/false,
+                     /*startsEarly=*/blocks == 5});
     return "";
   } catch (const DeviceError &error) {
     return error.what();
@@ -103,11 +112,12 @@ struct CUDADriverTest : testing::Test {
 
 TEST_F(CUDADriverTest, LoadsOnceAndLaunchesOnTheCurrentStream) {
   EXPECT_EQ(run("cuda:0"), "");
-  EXPECT_EQ(machine.calls,
-            std::vector<std::string>(
-                {"init", "load text in context0", "allow 8 60000",
-                 "launch function 2x3x4 128 60000 on stream in context0",
-                 "launch function 5x3x4 128 60000 on stream in context0"}));
+  EXPECT_EQ(
+      machine.calls,
+      std::vector<std::string>(
+          {"init", "load text in context0", "allow 8 60000",
+           "launch function 2x3x4 128 60000 on stream in context0",
+           "launch function 5x3x4 128 60000 on stream in context0 with 6=1"}));
   EXPECT_EQ(machine.integer, -7);
   EXPECT_EQ(machine.pointer, buffer.data());
   EXPECT_TRUE(CUDADriver(lookUp).isCapturing(c10::Device("cuda:0")));
@@ -124,7 +134,7 @@ TEST_F(CUDADriverTest, NamesTheCallThatFails) {
   EXPECT_EQ(run("cuda:0"), "cuInit failed with CUDA error 700: it broke");
   machine.failing = "launch";
   EXPECT_EQ(run("cuda:0"),
-            "cuLaunchKernel failed with CUDA error 700: it broke");
+            "cuLaunchKernelEx failed with CUDA error 700: it broke");
   machine.failing = "load";
   EXPECT_TRUE(run("cuda:0").ends_with("it broke\nline 1: bad"));
 }

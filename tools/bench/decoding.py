@@ -1,12 +1,9 @@
 """One token of a Llama of 135M parameters in int4, beside Inductor and eager PyTorch."""
 
-import contextlib
 import functools
 import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -14,7 +11,7 @@ from torch._inductor.output_code import CompiledFxGraph
 
 import husk
 from bench.models import GROUP, quantize_int4, seeded_llama
-from bench.timing import print_goal, print_table, side_by_side, time_once
+from bench.timing import print_goal, print_table, side_by_side, time_once, timed
 from husk._builds import Builds
 
 CONTEXT = 32
@@ -32,21 +29,6 @@ class Decoder:
     def time(self, forward: Any) -> float:
         self._cache.crop(-1)
         return time_once(lambda: forward(self._token, cache=self._cache))
-
-
-@contextlib.contextmanager
-def timed(cls: type, name: str) -> Iterator[list[float]]:
-    """Collects the seconds that each call of a method takes."""
-    method, seconds = getattr(cls, name), []
-
-    def call(*args: Any) -> Any:
-        start = time.perf_counter()
-        result = method(*args)
-        seconds.append(time.perf_counter() - start)
-        return result
-
-    with mock.patch.object(cls, name, call):
-        yield seconds
 
 
 def measure_overhead(step: Callable[[], float], cls: type, name: str) -> float:

@@ -1,16 +1,35 @@
 """Times several functions side by side, and prints the results."""
 
+import contextlib
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 
 def time_once(function: Callable[[], object]) -> float:
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def timed(cls: type, name: str) -> Iterator[list[float]]:
+    """Collects the seconds that each call of a method takes."""
+    method, seconds = getattr(cls, name), []
+
+    def call(*args: Any) -> Any:
+        start = time.perf_counter()
+        try:
+            return method(*args)
+        finally:
+            seconds.append(time.perf_counter() - start)
+
+    with mock.patch.object(cls, name, call):
+        yield seconds
 
 
 def side_by_side(

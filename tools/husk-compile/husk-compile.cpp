@@ -1,6 +1,7 @@
 // husk-compile: takes a traced program through every stage.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Tools.h"
 #include "husk/Conversion/Passes.h"
 #include "husk/Dialect/Husk/IR/HuskOps.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
@@ -52,6 +53,10 @@ struct Options {
   cl::opt<std::string> gpu{
       "gpu", cl::desc("The architecture of the GPU (default: sm_80)"),
       cl::init("sm_80"), cl::cat(category)};
+  cl::opt<std::string> tuning{
+      "tuning",
+      cl::desc("A table of CUDA schedules (default: the built-in one)"),
+      cl::value_desc("file"), cl::cat(category)};
   cl::opt<bool> fuse{"fuse", cl::desc("Do more than desugar (default: on)"),
                      cl::init(true), cl::cat(category)};
   cl::opt<bool> optimize{
@@ -91,8 +96,10 @@ static LogicalResult runPasses(ModuleOp module, const Options &options) {
   if (options.emit >= Stage::Kernels) {
     manager.addPass(husk::createConvertHuskToCPUPass(
         {.cpu = options.cpu, .precision = options.precision}));
-    manager.addPass(husk::createConvertHuskToCUDAPass(
-        {.gpu = options.gpu, .frozen = options.freeze}));
+    manager.addPass(
+        husk::createConvertHuskToCUDAPass({.tuning = options.tuning,
+                                           .gpu = options.gpu,
+                                           .frozen = options.freeze}));
     manager.addPass(husk::createMergeLaunchesPass());
     manager.addPass(husk::createPlanMemoryPass());
     if (options.freeze)
@@ -132,7 +139,7 @@ static LogicalResult write(ModuleOp module, const Options &options,
   return success();
 }
 
-int main(int argc, char **argv) {
+int husk::runCompile(int argc, char **argv) {
   llvm::InitLLVM init(argc, argv);
   Options options;
   cl::HideUnrelatedOptions(options.category);

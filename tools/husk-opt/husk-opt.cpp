@@ -1,12 +1,13 @@
 // husk-opt: runs Husk's passes on MLIR text, as mlir-opt does.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Tools.h"
 #include "husk/InitAll.h"
 #include "mlir/IR/DialectRegistry.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 #include "mlir/Transforms/Passes.h"
 
-int main(int argc, char **argv) {
+int husk::runOpt(int argc, char **argv) {
   mlir::DialectRegistry registry;
   husk::registerDialects(registry);
   husk::registerPasses();

@@ -31,13 +31,18 @@ def ConvertHuskToCUDAPass : Pass<"husk-to-cuda", "::mlir::ModuleOp"> {
   let description = [{
     Each product or lookup whose weight has a layout becomes a
     `husk.checked_call`. It has a function for each range of rows that the input
-    can have: up to 128 rows these launch a fused kernel, and beyond that they
+    can have: for few rows these launch a fused kernel, and for many they
     decode the weight and call PyTorch's product. The kernels go into the
     `gpu.module` `@gpu_kernels`, in the `gpu`, `nvvm`, `vector`, `scf` and `arith`
-    dialects. Sizes are arguments, so all products of one layout and dtype share
-    them.
+    dialects. Sizes are arguments, so all products of one layout, dtype and
+    schedule share them. A schedule comes from the table for the architecture if
+    that lists the weight, and otherwise from heuristics.
+
+    Each `aten::_int_mm` on a GPU becomes `husk::int_mm`, which takes any sizes.
   }];
   let options = [
+    Option<"tuning", "tuning", "std::string", "",
+           "A table of schedules, in the place of the architecture's own">,
     Option<"gpu", "gpu", "std::string", [{"sm_80"}],
            "The architecture to generate code for: sm_80 or later">,
     Option<"frozen", "frozen", "bool", "false",

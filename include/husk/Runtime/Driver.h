@@ -31,6 +31,9 @@ struct GPUKernel {
   int capability = 0;
   /// Of a block.
   uint32_t threads = 0, sharedBytes = 0;
+  /// Whether it waits by itself for the kernels before it, and until then reads
+  /// only packed weights.
+  bool awaits = false;
 };
 
 struct GPULaunch {
@@ -42,6 +45,8 @@ struct GPULaunch {
   std::span<const Argument> arguments;
   /// Whether it belongs to the check on the kernel's first use.
   bool isCheck = false;
+  /// Whether it may start before the kernels before it have ended.
+  bool startsEarly = false;
 };
 
 /// Every method throws a `DeviceError` if it fails.

@@ -68,6 +68,10 @@ public:
   std::vector<c10::IValue> run(std::vector<c10::IValue> arguments,
                                Driver *driver = nullptr) const;
 
+  /// `run`, while the stream is captured in a graph that the caller drops if
+  /// this throws. The graph gets none of the copies that serve to undo a run.
+  std::vector<c10::IValue> record(std::vector<c10::IValue> arguments) const;
+
   /// Does the part of `run` that has no effect: it checks the sizes and packs
   /// the weights. It gives the packed copy for the index of each `husk.pack`.
   std::map<int64_t, at::Tensor>

@@ -48,16 +48,16 @@ Value husk::multiplySizes(ImplicitLocOpBuilder &builder, ValueRange sizes) {
   return product;
 }
 
+std::string husk::getCodesName(const PackedLayout &layout) {
+  std::string name(layout.coding == Coding::Integer ? "int"
+                                                    : getName(layout.coding));
+  return layout.isFloat8() ? name : name + std::to_string(layout.bits);
+}
+
 std::string husk::getKernelName(const PackedLayout &layout, Type activation) {
   std::string name;
   llvm::raw_string_ostream stream(name);
-  stream << activation << '_';
-  if (layout.isFloat8())
-    stream << getName(layout.coding);
-  else if (layout.coding == Coding::Integer)
-    stream << "int" << layout.bits;
-  else
-    stream << getName(layout.coding) << layout.bits;
+  stream << activation << '_' << getCodesName(layout);
   if (layout.spacing != 1)
     stream << 'x' << layout.spacing;
   if (layout.base)

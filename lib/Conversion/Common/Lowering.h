@@ -43,6 +43,9 @@ mlir::Value materializeSize(mlir::ImplicitLocOpBuilder &builder, int64_t size,
 mlir::Value multiplySizes(mlir::ImplicitLocOpBuilder &builder,
                           mlir::ValueRange sizes);
 
+/// What a layout's codes are, such as "int4", "table4" or "e4m3".
+std::string getCodesName(const PackedLayout &layout);
+
 /// The part of a kernel's name that tells layouts and activations apart.
 std::string getKernelName(const PackedLayout &layout, mlir::Type activation);
 

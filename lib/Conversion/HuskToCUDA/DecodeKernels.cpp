@@ -10,35 +10,55 @@ namespace husk::cuda {
 
 using Layout = FragmentLayout;
 
+/// A lane decodes pairs from four rows. They pass through shared memory, so
+/// that it can store whole vectors beside those of its neighbours.
 void generateDecodeKernel(gpu::GPUModuleOp module, StringRef name,
                           const KernelSpec &spec) {
+  constexpr int64_t kBlockRows = kWarps * Layout::kStripRows;
   DeviceBuilder b(module, name, /*numScalars=*/2, /*numBuffers=*/2);
   Expr outputs = b.argument(0), tiles = b.argument(1);
   Weight weight(b, spec.layout, b.argument(2), tiles);
-  Expr lane = b.getThread() & (Layout::kLanes - 1);
-  Expr strip =
-      b.getBlock(Dimension::x) * kWarps + b.getThread() / Layout::kLanes;
-  Expr number = b.getBlock(Dimension::y);
-  Expr firstRow = strip * Layout::kStripRows + (lane & ~3);
-  Expr firstColumn = number * Layout::kTileColumns + (lane & 3) * 2;
-  int64_t bytes = getBytes(spec.activation);
+  Expr thread = b.getThread(), lane = thread & (Layout::kLanes - 1);
+  Expr top = b.getBlock(Dimension::x) * kBlockRows,
+       number = b.getBlock(Dimension::y);
+  int64_t bytes = getBytes(spec.activation),
+          rowBytes = Layout::kTileColumns * bytes;
+  Expr square = b.allocateShared(kBlockRows * rowBytes);
+  // Every fourth row is written at once, each into other banks.
+  auto locate = [&](Expr row, Expr offset) {
+    int64_t unit = std::max(Layout::kVectorBytes, 8 * bytes);
+    return b.at(square, row * rowBytes + (offset ^ ((row >> 2) & 7) * unit));
+  };
 
-  // Of the last strip, `dense` has the rows up to the next multiple of four.
-  b.when(firstRow < outputs, [&] {
+  Expr firstRow = thread & ~3;
+  b.when(top + firstRow < outputs, [&] {
+    Expr strip = (top + thread) / Layout::kStripRows;
     Tile tile(weight, weight.getTile(strip, number), lane,
               Tile::loadRowPlanes(weight, strip, lane));
-    Expr first = b.at(b.argument(3), firstColumn * bytes);
     for (int64_t step = 0; step < Layout::kSteps; ++step) {
       for (int64_t value = 0; value < Layout::kStepValues; value += 2) {
         Expr pair =
             b.join({tile.decode(step, value), tile.decode(step, value + 1)});
-        Expr row = b.at(first, firstRow + Layout::getRow(step, value),
-                        tiles * (Layout::kTileColumns * bytes));
+        Expr column = (lane & 3) * 2 + Layout::getColumn(step, value);
         b.store(pair.convert(spec.activation),
-                b.at(row, Layout::getColumn(step, value) * bytes));
+                b.at(locate(firstRow, column * bytes),
+                     Layout::getRow(step, value) * rowBytes));
       }
     }
   });
+  b.synchronize();
+
+  int64_t rowVectors = rowBytes / Layout::kVectorBytes;
+  Expr offset = (thread & (rowVectors - 1)) * Layout::kVectorBytes;
+  Expr to = b.at(b.argument(3), number * rowBytes + offset);
+  for (int64_t first = 0; first < kBlockRows;
+       first += DeviceBuilder::kThreads / rowVectors) {
+    Expr row = thread / rowVectors + first;
+    b.when(top + row < outputs, [&] {
+      b.store(b.load(locate(row, offset), b.getI32Type(), 4),
+              b.at(to, top + row, tiles * rowBytes));
+    });
+  }
 }
 
 /// Four threads take the places of the lanes that have the row, for one tile.

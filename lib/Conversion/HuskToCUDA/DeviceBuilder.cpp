@@ -20,8 +20,7 @@ DeviceBuilder::DeviceBuilder(gpu::GPUModuleOp module, StringRef name,
   function->setAttr(gpu::GPUDialect::getKernelFuncAttrName(), getUnitAttr());
   function.setKnownBlockSize(ArrayRef<int32_t>{kThreads, 1, 1});
   // Otherwise ptxas may spill a register or two to fit one more block.
-  function->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
-                    getI32IntegerAttr(1));
+  setResidentBlocks(1);
   setInsertionPointToEnd(&function.front());
   setInsertionPoint(gpu::ReturnOp::create(*this));
 }
@@ -58,6 +57,20 @@ Expr DeviceBuilder::allocateShared(int64_t bytes) {
   }
   function->setAttr(kSharedBytesAttr, getI64IntegerAttr(bytes));
   return wrap(LLVM::AddressOfOp::create(*this, global));
+}
+
+void DeviceBuilder::setResidentBlocks(int64_t count) {
+  function->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
+                    getI32IntegerAttr(static_cast<int32_t>(count)));
+}
+
+void DeviceBuilder::awaitEarlierKernels() {
+  NVVM::GriddepcontrolOp::create(*this, NVVM::GridDepActionKind::wait);
+}
+
+void DeviceBuilder::releaseLaterKernels() {
+  NVVM::GriddepcontrolOp::create(*this,
+                                 NVVM::GridDepActionKind::launch_dependents);
 }
 
 Expr DeviceBuilder::at(Expr pointer, Expr bytes) {

@@ -32,6 +32,15 @@ public:
   Expr getNumBlocks(mlir::gpu::Dimension axis);
   /// The start of the block's `bytes` of shared memory.
   Expr allocateShared(int64_t bytes);
+  /// Keeps the registers few enough for `count` blocks on a multiprocessor.
+  void setResidentBlocks(int64_t count);
+
+  /// From sm_90 on. A kernel that has this may start before the earlier ones of
+  /// its stream have ended. Until here it must write nothing, and read nothing
+  /// that they write. Every block must get here.
+  void awaitEarlierKernels();
+  /// Lets such a kernel start once all blocks of this one have got here.
+  void releaseLaterKernels();
 
   /// The pointer that is `bytes` further on.
   Expr at(Expr pointer, Expr bytes);

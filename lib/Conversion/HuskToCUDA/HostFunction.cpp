@@ -17,9 +17,8 @@ static std::string print(Type type) {
 }
 
 HostFunction::HostFunction(gpu::GPUModuleOp kernels, WeightUse use,
-                           TypeRange arguments)
-    : kernels(kernels), b(use.op->getLoc(), kernels.getContext()),
-      spec{{use.pack.getLayoutAttr().getValue()}, use.getActivation()},
+                           const KernelSpec &spec, TypeRange arguments)
+    : kernels(kernels), b(use.op->getLoc(), kernels.getContext()), spec(spec),
       suffix(getKernelName(spec.layout, spec.activation)),
       outputs(use.pack.getType().getRows()),
       columns(use.pack.getType().getColumns()),
@@ -76,16 +75,15 @@ TensorValue HostFunction::prepare(Type element) {
 }
 
 TensorValue HostFunction::decode(int64_t width) {
-  int64_t padded = ceilDiv(outputs, Layout::kLaneRows) * Layout::kLaneRows;
   TensorValue dense = AllocOp::create(
       b,
-      input.getType().getDense({padded, tiles * Layout::kTileColumns},
+      input.getType().getDense({outputs, tiles * Layout::kTileColumns},
                                spec.activation),
       ValueRange());
   mainKernel = launch("decode_" + suffix, generateDecodeKernel,
                       {size(ceilDiv(outputs, kBlockRows)), size(tiles)},
                       {size(outputs), size(tiles)}, weight, dense);
-  return b.narrow(b.narrow(dense, 0, outputs), 1, width);
+  return b.narrow(dense, 1, width);
 }
 
 Value HostFunction::countRowTiles(Tier tier) {
@@ -112,8 +110,9 @@ void HostFunction::lookUp() {
   finish("look_up", result);
 }
 
-void HostFunction::multiply(Tier tier, int capability) {
+void HostFunction::multiply(Tier tier) {
   spec.tileRows = tier.tileRows;
+  spec.stages = tier.stages;
   // The kernel copies whole vectors, as they are.
   bool isReady =
       !spec.layout.hasSources() && !spec.layout.hasFactors &&
@@ -122,7 +121,7 @@ void HostFunction::multiply(Tier tier, int capability) {
   TensorValue operand = isReady ? input : prepare(spec.getOperand());
 
   // Another tensor takes the place of one that is not needed, and is not used.
-  int64_t splits = planSplits(spec, tier, outputs, tiles, capability);
+  int64_t splits = tier.splits;
   int64_t padded = ceilDiv(outputs, Layout::kStripRows) * Layout::kStripRows;
   Value result = allocate(outputs, spec.getResult());
   Value partials =
@@ -131,7 +130,9 @@ void HostFunction::multiply(Tier tier, int capability) {
   OpFoldResult hasBias = size(bias ? 1 : 0);
 
   mainKernel = launch(
-      "multiply" + Twine(tier.tileRows) + "_" + suffix, generateMultiplyKernel,
+      "multiply" + Twine(tier.tileRows) + "x" + Twine(tier.stages) + "_" +
+          suffix,
+      generateMultiplyKernel,
       {countRowTiles(tier), size(ceilDiv(outputs, kBlockRows)), size(splits)},
       {rows, size(outputs), size(getShape(operand)[1]), size(tiles), hasBias},
       {operand, weight, addend}, {partials, result});

@@ -16,11 +16,11 @@ class HostFunction {
 public:
   /// `arguments` are the types of the input, the weight and any bias.
   HostFunction(mlir::gpu::GPUModuleOp kernels, WeightUse use,
-               mlir::TypeRange arguments);
+               const KernelSpec &spec, mlir::TypeRange arguments);
 
   /// Call one of these, once.
   void lookUp();
-  void multiply(Tier tier, int capability);
+  void multiply(Tier tier);
   void decodeAndMultiply();
   void multiplyTransposed(Tier tier);
 

@@ -26,18 +26,21 @@ namespace {
 class Lowering {
 public:
   Lowering(ModuleOp module, gpu::GPUModuleOp kernels, int capability,
-           bool isFrozen)
+           const Tuning &tuning, bool isFrozen)
       : module(module), kernels(kernels), capability(capability),
-        isFrozen(isFrozen), book(module) {}
+        tuning(tuning), isFrozen(isFrozen), book(module) {}
 
   void lower(WeightUse use);
 
 private:
   FlatSymbolRefAttr getUnfused(PackOp pack, Type bias);
+  SmallVector<Tier> findTiers(WeightUse use, const KernelSpec &spec,
+                              Value rows) const;
 
   ModuleOp module;
   gpu::GPUModuleOp kernels;
   int capability;
+  const Tuning &tuning;
   bool isFrozen;
   FunctionBook book;
   SymbolTableCollection symbols;
@@ -64,14 +67,15 @@ FlatSymbolRefAttr Lowering::getUnfused(PackOp pack, Type bias) {
 }
 
 /// The tiers that an input of `rows` rows can fall into.
-static SmallVector<Tier> findTiers(WeightUse use, Value rows) {
+SmallVector<Tier> Lowering::findTiers(WeightUse use, const KernelSpec &spec,
+                                      Value rows) const {
   if (isa<DequantRowsOp>(use.op))
     return {Tier()};
+  PackedType type = use.pack.getType();
   SmallVector<Tier> tiers =
       use.isTransposed()
-          ? planTransposedTiers(
-                {{use.pack.getLayoutAttr().getValue()}, use.getActivation()})
-          : planTiers(use.getActivation(), use.pack.getType().getRows());
+          ? planTransposedTiers(spec)
+          : planTiers(spec, type.getRows(), type.getColumns(), tuning);
   APInt known;
   if (!matchPattern(rows, m_ConstantInt(&known)))
     return tiers;
@@ -105,16 +109,18 @@ void Lowering::lower(WeightUse use) {
   if (bias)
     types.push_back(bias.getType());
 
+  KernelSpec spec{
+      {pack.getLayoutAttr().getValue()}, use.getActivation(), capability};
   SmallVector<Attribute> callees;
   SmallVector<int64_t> limits;
-  for (Tier tier : findTiers(use, flatSizes.front())) {
-    HostFunction host(kernels, use, types);
+  for (Tier tier : findTiers(use, spec, flatSizes.front())) {
+    HostFunction host(kernels, use, spec, types);
     if (!product)
       host.lookUp();
     else if (use.isTransposed())
       host.multiplyTransposed(tier);
     else if (tier.tileRows)
-      host.multiply(tier, capability);
+      host.multiply(tier);
     else
       host.decodeAndMultiply();
     if (callees.empty())
@@ -131,10 +137,8 @@ void Lowering::lower(WeightUse use) {
     unfused = getUnfused(pack, bias ? bias.getType() : Type());
     sources = pack.getSources();
   } else if (product && !use.isTransposed() &&
-             !planTiers(use.getActivation(), pack.getType().getRows())
-                  .back()
-                  .tileRows) {
-    HostFunction host(kernels, use, types);
+             canDecode(spec, pack.getType().getRows())) {
+    HostFunction host(kernels, use, spec, types);
     host.decodeAndMultiply();
     unfused = book.add(std::move(host.function));
     sources = {pack};
@@ -157,6 +161,16 @@ void Lowering::lower(WeightUse use) {
   op->erase();
 }
 
+/// A GPU's own integer product refuses most sizes. Those in a program may come
+/// from a trace on the CPU, or from the check on first use.
+static void widenIntegerProducts(ModuleOp module) {
+  module.walk([](TorchOp op) {
+    if (op.getSchema() == "aten::_int_mm" && op.getTensor(0) &&
+        isGPU(op.getTensor(0).getType().getDevice()))
+      op.setSchema("husk::int_mm");
+  });
+}
+
 namespace {
 struct ConvertHuskToCUDAPass final
     : husk::impl::ConvertHuskToCUDAPassBase<ConvertHuskToCUDAPass> {
@@ -169,9 +183,17 @@ struct ConvertHuskToCUDAPass final
       emitError(module.getLoc(), llvm::toString(capability.takeError()));
       return signalPassFailure();
     }
+    widenIntegerProducts(module);
     SmallVector<WeightUse> uses = findWeightUses(module, /*isOnGPU=*/true);
     if (uses.empty())
-      return markAllAnalysesPreserved();
+      return;
+    llvm::Expected<Tuning> table =
+        tuning.empty() ? Tuning::getBuiltIn(*capability) : Tuning::read(tuning);
+    if (!table) {
+      emitError(module.getLoc(), "the table of schedules can't be used: ")
+          << llvm::toString(table.takeError());
+      return signalPassFailure();
+    }
     for (WeightUse use : uses) {
       if (!use.pack.getUnfused()) {
         use.pack.emitOpError("is for a GPU, and so needs an unfused function");
@@ -187,7 +209,7 @@ struct ConvertHuskToCUDAPass final
       kernels = gpu::GPUModuleOp::create(builder, builder.getUnknownLoc(),
                                          kGPUKernelModule, ArrayRef(target));
     }
-    Lowering lowering(module, kernels, *capability, frozen);
+    Lowering lowering(module, kernels, *capability, *table, frozen);
     for (WeightUse use : uses)
       lowering.lower(use);
 

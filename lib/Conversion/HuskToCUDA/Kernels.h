@@ -18,8 +18,21 @@ struct KernelSpec {
   FragmentLayout layout;
   /// A float type, or i8 for a product that is exact in i32.
   mlir::Type activation;
-  /// The rows of the input that one block multiplies.
-  int64_t tileRows = 0;
+  /// Of the architecture, such as 90.
+  int capability = 0;
+  /// The rows of the input that one block multiplies, and the tiles that it has
+  /// in shared memory.
+  int64_t tileRows = 0, stages = 0;
+
+  /// Whether a kernel can start while the one before it in the stream ends.
+  bool canOverlap() const { return capability >= 90; }
+  /// Of one stage of shared memory, and of the input's tile within it.
+  int64_t getStageBytes() const {
+    return getInputBytes() + kWarps * layout.getTileBytes();
+  }
+  int64_t getInputBytes() const {
+    return tileRows * FragmentLayout::kTileColumns * getBytes(getOperand());
+  }
 
   /// The type in which weights and activations meet. Bytes are exact in f16,
   /// and so is the sum over one tile in f32.

@@ -55,13 +55,15 @@ private:
   void fetchInput(Expr stage, Expr tile);
   void fetchWeight(Expr stage, Expr tile);
   void fetch(Expr stage, Expr tile, Expr end);
+  void fillStages(Expr shared, Expr first, Expr end);
   Expr getOwnTile(Expr stage) {
-    return b.at(stage, warp * spec.layout.getTileBytes() + stages.inputBytes);
+    return b.at(stage,
+                warp * spec.layout.getTileBytes() + spec.getInputBytes());
   }
   void store(Expr row, const Exprs &sums);
 
   const KernelSpec &spec;
-  Stages stages;
+  int64_t stageBytes = spec.getStageBytes(), ahead = spec.stages - 1;
   DeviceBuilder b;
   Expr width = b.argument(2), tiles = b.argument(3), input = b.argument(5);
   Epilogue epilogue{b,
@@ -88,8 +90,9 @@ private:
 
 MultiplyKernel::MultiplyKernel(gpu::GPUModuleOp module, StringRef name,
                                const KernelSpec &spec)
-    : spec(spec), stages(planStages(spec)),
-      b(module, name, /*numScalars=*/5, /*numBuffers=*/5) {}
+    : spec(spec), b(module, name, /*numScalars=*/5, /*numBuffers=*/5) {
+  b.setResidentBlocks(planResidentBlocks(spec));
+}
 
 /// Rows and columns past the input's end become zeros.
 void MultiplyKernel::fetchInput(Expr stage, Expr tile) {
@@ -135,6 +138,29 @@ void MultiplyKernel::fetch(Expr stage, Expr tile, Expr end) {
   b.commitCopies();
 }
 
+/// Nothing writes to a packed weight, so its copies start before the kernel
+/// that gives the input has ended.
+void MultiplyKernel::fillStages(Expr shared, Expr first, Expr end) {
+  auto getStage = [&](int64_t stage) {
+    return b.at(shared, stage * stageBytes);
+  };
+  if (!spec.canOverlap()) {
+    for (int64_t stage = 0; stage < ahead; ++stage)
+      fetch(getStage(stage), first + stage, end);
+    return;
+  }
+  for (int64_t stage = 0; stage < ahead; ++stage)
+    b.when(hasStrip & (first + stage < end),
+           [&] { fetchWeight(getStage(stage), first + stage); });
+  b.awaitEarlierKernels();
+  b.releaseLaterKernels();
+  for (int64_t stage = 0; stage < ahead; ++stage) {
+    b.when(first + stage < end,
+           [&] { fetchInput(getStage(stage), first + stage); });
+    b.commitCopies();
+  }
+}
+
 void MultiplyKernel::store(Expr row, const Exprs &sums) {
   Expr column = strip * Layout::kStripRows + (lane & ~3);
   auto storePartial = [&] {
@@ -153,20 +179,18 @@ void MultiplyKernel::store(Expr row, const Exprs &sums) {
 }
 
 void MultiplyKernel::generate() {
-  int64_t sharedBytes = stages.count * stages.bytes;
+  int64_t sharedBytes = spec.stages * stageBytes;
   Expr shared = b.allocateShared(sharedBytes);
   Expr split = b.getBlock(Dimension::z), splits = b.getNumBlocks(Dimension::z);
   Expr first = tiles * split / splits, end = tiles * (split + 1) / splits;
-  int64_t ahead = stages.count - 1;
-  for (int64_t stage = 0; stage < ahead; ++stage)
-    fetch(b.at(shared, stage * stages.bytes), first + stage, end);
+  fillStages(shared, first, end);
   Planes rowPlanes = Tile::loadRowPlanes(
       weight, b.select(hasStrip, strip, b.integer(0)), lane);
 
   // After the sums, the loop carries the offsets of two stages: the one to
   // multiply, and the one that was multiplied last.
   Exprs initial(product->getNumSums(), b.constant(spec.getSum(), 0));
-  initial.append({b.integer(0), b.integer(ahead * stages.bytes)});
+  initial.append({b.integer(0), b.integer(ahead * stageBytes)});
   Exprs sums = b.loop(first, end, 1, initial, [&](Expr tile, Exprs sums) {
     Expr spare = sums.pop_back_val(), current = sums.pop_back_val();
     // The barrier shows each thread the others' copies, and tells it that they
@@ -181,7 +205,7 @@ void MultiplyKernel::generate() {
       return product->accumulate(sums, own, stage);
     };
     Exprs next = b.branch(hasStrip, multiply, [&] { return sums; });
-    Expr following = current + stages.bytes;
+    Expr following = current + stageBytes;
     next.append(
         {b.select(following < sharedBytes, following, b.integer(0)), current});
     return next;
@@ -213,6 +237,11 @@ void generateReduceKernel(gpu::GPUModuleOp module, StringRef name,
   Expr row = b.getBlock(Dimension::x);
   Expr column =
       b.getBlock(Dimension::y) * DeviceBuilder::kThreads + b.getThread();
+  if (spec.canOverlap()) {
+    // The next product can fetch its weight while this waits.
+    b.releaseLaterKernels();
+    b.awaitEarlierKernels();
+  }
   b.when(column < epilogue.outputs, [&] {
     auto add = [&](Expr split, const Exprs &sums) {
       return Exprs{sums[0] + b.load(epilogue.getPartial(split, row, column),

@@ -1,44 +1,14 @@
-// The heuristics that choose tiles, stages and splits.
+// Chooses tiles, stages and splits, from a table or else by heuristics.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Plan.h"
+#include "Common/Lowering.h"
 
 using namespace mlir;
 
 namespace husk::cuda {
 
 static constexpr int64_t kKiB = 1024;
-
-SmallVector<Tier> planTiers(Type activation, int64_t outputs) {
-  if (activation.isF32())
-    return {{1, 1}, {4, 4}, {32, 8}, {}};
-  // PyTorch's integer product on a GPU takes only multiples of 8.
-  if (activation.isInteger() && outputs % 8 != 0)
-    return {{8, 8}, {16, 16}, {kAnyRows, 32}};
-  return {{8, 8}, {16, 16}, {128, 32}, {}};
-}
-
-SmallVector<Tier> planTransposedTiers(const KernelSpec &spec) {
-  Tier fused = spec.activation.isF32() ? Tier{32, 16} : Tier{128, 64};
-  // cuBLAS would leave its result in the order of the stored columns.
-  if (spec.layout.hasSources() || spec.layout.hasFactors)
-    return {{kAnyRows, fused.tileRows}};
-  return {fused, {}};
-}
-
-Stages planStages(const KernelSpec &spec) {
-  // The first leaves room for several blocks on a multiprocessor. The second is
-  // what a block can have on every GPU.
-  constexpr int64_t kWantedBytes = 52 * kKiB, kMaxBytes = 99 * kKiB;
-  Stages stages;
-  stages.inputBytes = spec.tileRows * FragmentLayout::kTileColumns *
-                      getBytes(spec.getOperand());
-  stages.bytes = stages.inputBytes + kWarps * spec.layout.getTileBytes();
-  stages.count =
-      std::min(std::clamp<int64_t>(kWantedBytes / stages.bytes, 3, 4),
-               kMaxBytes / stages.bytes);
-  return stages;
-}
 
 namespace {
 struct Chip {
@@ -56,22 +26,111 @@ static constexpr std::array<Chip, 6> kChips = {{{120, 170, 100 * kKiB},
                                                 {86, 82, 100 * kKiB},
                                                 {0, 108, 164 * kKiB}}};
 
-int64_t planSplits(const KernelSpec &spec, Tier tier, int64_t outputs,
-                   int64_t tiles, int capability) {
-  // More blocks than this add partial sums, and hide no more latency.
-  constexpr int64_t kMaxResident = 3, kMinTiles = 2;
-  if (tier.maxRows == kAnyRows)
-    return 1;
-  const Chip &chip = *llvm::find_if(
-      kChips, [&](const Chip &chip) { return chip.capability <= capability; });
-  Stages stages = planStages(spec);
+static const Chip &getChip(const KernelSpec &spec) {
+  return *llvm::find_if(kChips, [&](const Chip &chip) {
+    return chip.capability <= spec.capability;
+  });
+}
+
+/// What a thread needs so as not to spill. The tests hold this against ptxas.
+static int64_t estimateRegisters(const KernelSpec &spec) {
+  if (spec.activation.isF32())
+    return 128 + 8 * spec.tileRows;
+  // A row has a sum, a group's sum, and half a register of the input.
+  bool isPlain = spec.layout.coding == Coding::Integer &&
+                 spec.layout.getSpan() == FragmentLayout::kTileColumns;
+  return (isPlain ? 72 : 104) + 3 * spec.tileRows;
+}
+
+int64_t planResidentBlocks(const KernelSpec &spec) {
+  // More blocks than the last add partial sums, and hide no more latency.
+  constexpr int64_t kRegisters = 1 << 16, kMaxRegisters = 256, kMaxBlocks = 3;
+  int64_t registers = std::min(estimateRegisters(spec), kMaxRegisters);
   // The driver keeps 1 KiB for each block.
-  int64_t resident = std::min(
-      kMaxResident, chip.sharedBytes / (stages.count * stages.bytes + kKiB));
+  int64_t sharedBytes = spec.stages * spec.getStageBytes() + kKiB;
+  return std::min({kRegisters / (DeviceBuilder::kThreads * registers),
+                   getChip(spec).sharedBytes / sharedBytes, kMaxBlocks});
+}
+
+/// The most stages that a block can have on every GPU, since PTX runs on later
+/// ones too.
+static int64_t getMaxStages(const KernelSpec &spec) {
+  return 99 * kKiB / spec.getStageBytes();
+}
+
+/// Leaves room for several blocks on a multiprocessor.
+static int64_t planStages(const KernelSpec &spec) {
+  return std::min(std::clamp<int64_t>(52 * kKiB / spec.getStageBytes(), 3, 4),
+                  getMaxStages(spec));
+}
+
+/// Splits the `tiles` of K until the GPU has enough blocks.
+static int64_t planSplits(const KernelSpec &spec, int64_t maxRows,
+                          int64_t outputs, int64_t tiles) {
+  constexpr int64_t kMinTiles = 2;
+  if (maxRows == kAnyRows)
+    return 1;
+  int64_t room = getChip(spec).multiprocessors * planResidentBlocks(spec);
   int64_t blocks = ceilDiv(outputs, kWarps * FragmentLayout::kStripRows) *
-                   ceilDiv(ceilDiv(tier.maxRows, tier.tileRows), 2);
-  return std::max<int64_t>(
-      std::min(chip.multiprocessors * resident / blocks, tiles / kMinTiles), 1);
+                   ceilDiv(ceilDiv(maxRows, spec.tileRows), 2);
+  return std::max<int64_t>(std::min(room / blocks, tiles / kMinTiles), 1);
+}
+
+bool canDecode(const KernelSpec &spec, int64_t outputs) {
+  // PyTorch's integer product on a GPU takes only multiples of 8.
+  return !spec.activation.isInteger() || outputs % 8 == 0;
+}
+
+/// Those of the table's that suit this very layout, which may have more planes
+/// than the one that was measured.
+static SmallVector<Tier> findTuned(KernelSpec spec, int64_t outputs,
+                                   int64_t inputs, const Tuning &tuning) {
+  if (!spec.activation.isF16() && !spec.activation.isBF16())
+    return {};
+  SmallVector<Tier> tiers;
+  for (Tier tier : tuning.find(getCodesName(spec.layout), outputs, inputs)) {
+    spec.tileRows = tier.tileRows;
+    tier.stages = std::min(tier.stages, getMaxStages(spec));
+    tier.splits = std::min(tier.splits, spec.layout.getNumTiles(inputs));
+    if (tier.stages < 2)
+      return {};
+    tiers.push_back(tier);
+  }
+  return tiers;
+}
+
+static SmallVector<Tier> guessTiers(KernelSpec spec, int64_t outputs,
+                                    int64_t inputs) {
+  SmallVector<Tier> tiers = {{8, 8}, {16, 16}, {128, 32}};
+  if (spec.activation.isF32())
+    tiers = {{1, 1}, {4, 4}, {32, 8}};
+  if (!canDecode(spec, outputs))
+    tiers.back().maxRows = kAnyRows;
+  for (Tier &tier : tiers) {
+    spec.tileRows = tier.tileRows;
+    spec.stages = tier.stages = planStages(spec);
+    tier.splits = planSplits(spec, tier.maxRows, outputs,
+                             spec.layout.getNumTiles(inputs));
+  }
+  return tiers;
+}
+
+SmallVector<Tier> planTiers(const KernelSpec &spec, int64_t outputs,
+                            int64_t inputs, const Tuning &tuning) {
+  SmallVector<Tier> tiers = findTuned(spec, outputs, inputs, tuning);
+  if (tiers.empty())
+    tiers = guessTiers(spec, outputs, inputs);
+  if (tiers.back().maxRows != kAnyRows)
+    tiers.emplace_back();
+  return tiers;
+}
+
+SmallVector<Tier> planTransposedTiers(const KernelSpec &spec) {
+  Tier fused = spec.activation.isF32() ? Tier{32, 16} : Tier{128, 64};
+  // cuBLAS would leave its result in the order of the stored columns.
+  if (spec.layout.hasSources() || spec.layout.hasFactors)
+    return {{kAnyRows, fused.tileRows}};
+  return {fused, {}};
 }
 
 } // namespace husk::cuda

@@ -15,6 +15,7 @@ namespace husk::runtime {
 static constexpr int kCapabilityMajor = 75, kCapabilityMinor = 76;
 static constexpr int kErrorLog = 5, kErrorLogSize = 6;
 static constexpr int kMaxDynamicSharedBytes = 8;
+static constexpr int kProgrammaticSerialization = 6;
 
 template <typename... Parts>
 [[noreturn]] static void raise(const Parts &...parts) {
@@ -144,9 +145,11 @@ void CUDADriver::launch(const GPULaunch &launch) {
       value.pointer = std::get<std::span<std::byte>>(argument).data();
     addresses.push_back(&value);
   }
-  auto [x, y, z] = launch.grid;
-  call(launchKernel, function, x, y, z, kernel.threads, 1, 1,
-       kernel.sharedBytes, stream, addresses.data(), nullptr);
+  LaunchAttribute early{kProgrammaticSerialization, {1}};
+  LaunchConfig config{
+      launch.grid, {kernel.threads, 1, 1}, kernel.sharedBytes, stream,
+      &early,      launch.startsEarly};
+  call(launchKernel, &config, function, addresses.data(), nullptr);
 }
 
 bool CUDADriver::isCapturing(c10::Device device) {

@@ -18,6 +18,19 @@ public:
   using Lookup = std::function<void *(const char *name)>;
   explicit CUDADriver(const Lookup &lookup);
 
+  /// `CUlaunchAttribute` and `CUlaunchConfig`.
+  struct LaunchAttribute {
+    int32_t id = 0;
+    alignas(8) std::array<int32_t, 16> value{};
+  };
+  struct LaunchConfig {
+    std::array<uint32_t, 3> grid, block;
+    uint32_t sharedBytes;
+    void *stream;
+    const LaunchAttribute *attributes;
+    uint32_t numAttributes;
+  };
+
   bool isSimulated() const override { return false; }
   void launch(const GPULaunch &launch) override;
   bool isCapturing(c10::Device device) override;
@@ -57,9 +70,8 @@ private:
       "cuModuleLoadDataEx"};
   Entry<Handle *, Handle, const char *> getFunction{"cuModuleGetFunction"};
   Entry<Handle, int, int> setAttribute{"cuFuncSetAttribute"};
-  Entry<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-        unsigned, Handle, void **, void **>
-      launchKernel{"cuLaunchKernel"};
+  Entry<const LaunchConfig *, Handle, void **, void **> launchKernel{
+      "cuLaunchKernelEx"};
   Entry<Handle, int *> getCaptureStatus{"cuStreamIsCapturing"};
   /// PyTorch's, from its stable C interface.
   Entry<int32_t, Handle *> getCurrentStream{

@@ -14,8 +14,8 @@ namespace husk::runtime {
 /// Both sides round, and eager may do so more coarsely than the accuracy
 /// contract allows a kernel. A wrong layout or a race gives errors near 1.
 static constexpr double kTolerance = 0.03;
-/// So that even a weight with one output gives a norm that means something. A
-/// GPU's integer product needs more than 16.
+/// So that even a weight with one output gives a norm that means something. In
+/// version 1 files an integer product is the GPU's own, which needs over 16.
 static constexpr int64_t kProbeRows = 8, kIntegerProbeRows = 17;
 
 namespace {
@@ -125,8 +125,7 @@ bool CheckedCall::check(const Function &callee, Frame &frame) const {
   } catch (const std::exception &error) {
     // An operator that exists for one kind of device alone, in a program that
     // was traced on the other, leaves nothing to compare with.
-    if (setting.isOnHost ||
-        dynamic_cast<const c10::NotImplementedError *>(&error))
+    if (setting.home || dynamic_cast<const c10::NotImplementedError *>(&error))
       return true;
     throw;
   }
@@ -136,7 +135,7 @@ bool CheckedCall::check(const Function &callee, Frame &frame) const {
     return true;
   warn(c10::str(description, " differs from the unfused computation by ", error,
                 " in norm on ",
-                setting.isOnHost ? "the simulator" : actual.device().str(),
+                setting.home ? "the simulator" : actual.device().str(),
                 "; running it unfused"));
   return false;
 }

@@ -63,8 +63,10 @@ Action decodeGPULaunch(const Encoded &encoded, Library &library) {
                         const_cast<void *>(tensor->const_data_ptr())),
                     tensor->nbytes()));
     }
+    // A copy may be of the weight.
+    bool startsEarly = kernel.awaits && copies.empty();
     frame.setting.getDriver().launch(
-        {kernel, device, grid, arguments, frame.setting.isCheck});
+        {kernel, device, grid, arguments, frame.setting.isCheck, startsEarly});
   };
 }
 

@@ -2,11 +2,11 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "husk/Target/CPU/Processor.h"
+#include "Common/Backend.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
 #include "llvm/MC/MCSubtargetInfo.h"
 #include "llvm/MC/TargetRegistry.h"
-#include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
 #include "llvm/TargetParser/Host.h"
 #include "llvm/TargetParser/SubtargetFeature.h"
@@ -16,10 +16,7 @@ using namespace husk;
 
 Expected<std::unique_ptr<TargetMachine>>
 husk::createTargetMachine(StringRef cpu) {
-  InitializeAllTargetInfos();
-  InitializeAllTargets();
-  InitializeAllTargetMCs();
-  InitializeAllAsmPrinters();
+  initializeTargets();
   Triple triple(sys::getProcessTriple());
   if (cpu.contains(':')) {
     triple.setArchName(cpu.split(':').first);

@@ -24,7 +24,6 @@
 #include "llvm/IR/Module.h"
 #include "llvm/MC/MCSubtargetInfo.h"
 #include "llvm/MC/TargetRegistry.h"
-#include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
 
 using namespace mlir;
@@ -49,10 +48,7 @@ llvm::Expected<int> husk::getCapability(StringRef architecture) {
 /// compiles PTX for any later one.
 static llvm::Expected<std::unique_ptr<llvm::TargetMachine>>
 createMachine(int capability) {
-  llvm::InitializeAllTargetInfos();
-  llvm::InitializeAllTargets();
-  llvm::InitializeAllTargetMCs();
-  llvm::InitializeAllAsmPrinters();
+  initializeTargets();
   llvm::Triple triple("nvptx64-nvidia-cuda");
   std::string error;
   const llvm::Target *target =
@@ -126,8 +122,12 @@ FailureOr<PTXKernels> husk::compileToPTX(ModuleOp module) {
     if (!block)
       return function.emitOpError("needs a known block size");
     auto shared = function->getAttrOfType<IntegerAttr>(kSharedBytesAttr);
+    bool awaits = false;
+    function.walk([&](NVVM::GriddepcontrolOp op) {
+      awaits |= op.getKind() == NVVM::GridDepActionKind::wait;
+    });
     compiled.kernels[names.emplace_back(function.getName())] = {
-        "", block->front(), shared ? shared.getInt() : 0};
+        "", block->front(), shared ? shared.getInt() : 0, awaits};
   }
 
   llvm::LLVMContext context;

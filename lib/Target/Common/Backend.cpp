@@ -2,14 +2,34 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Common/Backend.h"
+#include "llvm/Config/Targets.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Passes/PassBuilder.h"
+#include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
 #include "llvm/Transforms/Utils/Cloning.h"
 
 using namespace llvm;
 using namespace husk;
+
+void husk::initializeTargets() {
+#define HUSK_INITIALIZE(Name)                                                  \
+  LLVMInitialize##Name##TargetInfo();                                          \
+  LLVMInitialize##Name##Target();                                              \
+  LLVMInitialize##Name##TargetMC();                                            \
+  LLVMInitialize##Name##AsmPrinter();
+#if LLVM_HAS_X86_TARGET
+  HUSK_INITIALIZE(X86)
+#endif
+#if LLVM_HAS_AARCH64_TARGET
+  HUSK_INITIALIZE(AArch64)
+#endif
+#if LLVM_HAS_NVPTX_TARGET
+  HUSK_INITIALIZE(NVPTX)
+#endif
+#undef HUSK_INITIALIZE
+}
 
 Error husk::optimize(Module &module, TargetMachine &machine) {
   LoopAnalysisManager loops;

@@ -17,6 +17,10 @@ class TargetMachine;
 
 namespace husk {
 
+/// Registers X86, AArch64 and NVPTX, where this LLVM has them. A static link
+/// then leaves out the other targets, which are most of LLVM.
+void initializeTargets();
+
 /// The generators have already vectorized and unrolled, so only scalar clean-up
 /// is left. The full pipeline takes longer and gives the same inner loops.
 llvm::Error optimize(llvm::Module &module, llvm::TargetMachine &machine);

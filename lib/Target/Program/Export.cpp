@@ -68,7 +68,8 @@ LogicalResult husk::exportProgram(ModuleOp module, const CodeImage &image,
     gpuKernels[name] = json::Object{{"ptx", kernel.text},
                                     {"capability", ptx.capability},
                                     {"threads", kernel.threads},
-                                    {"shared_bytes", kernel.sharedBytes}};
+                                    {"shared_bytes", kernel.sharedBytes},
+                                    {"awaits", kernel.awaits}};
 
   bool followsArguments = false;
   entry.walk([&](Operation *op) {

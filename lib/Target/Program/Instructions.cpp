@@ -164,6 +164,8 @@ json::Object FunctionWriter::writeCall(TorchOp op) {
                       {"autograd", op.getGrad() ? "record"
                                    : isTracked  ? "track"
                                                 : "skip"}};
+  if (op.getNumResults() > 1 || !op.getAbsent().empty())
+    fields["absent"] = json::Array(op.getAbsent());
   if (op.getRaw())
     fields["raw"] = true;
   if (op.getConstant())

@@ -13,6 +13,7 @@ import transformers
 
 import husk
 from husk._cli import print_result
+from husk._simulation import is_simulating
 from husk.errors import HuskError
 
 #: The most tokens of a prompt in one call, which bounds its memory.
@@ -108,7 +109,7 @@ def _generate(
     prompt: list[int],
     sample: Callable[[list[int], torch.Tensor], int],
 ) -> Iterator[int]:
-    device = "cpu" if program.target == "cpu" else "cuda"
+    device = "cpu" if program.target == "cpu" or is_simulating() else "cuda"
     if device == "cuda" and not torch.cuda.is_available():
         raise husk.DeviceError(f"the program is for {program.target}, and PyTorch finds no GPU")
 

@@ -9,6 +9,7 @@ import torch
 
 from husk._trace.schemas import Invocation
 from husk._trace.syntax import DTYPES_BY_NAME, ENUMS
+from husk._trace.tensors import find_tensors
 from husk.errors import UnsupportedError
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -30,8 +31,7 @@ def run(function: dict[str, Any], arguments: list[Any]) -> list[Any]:
     registers = dict(enumerate(arguments))
     for instruction in function["prologue"] + function["body"]:
         results = _execute(instruction, [registers[number] for number in instruction["in"]])
-        # A fake op may end with a workspace that the real one leaves undefined.
-        registers.update(zip(instruction["out"], results[: len(instruction["out"])], strict=True))
+        registers.update(zip(instruction["out"], results, strict=True))
     return [registers[number] for number in function["results"]]
 
 
@@ -56,7 +56,7 @@ def _execute(instruction: dict[str, Any], operands: list[Any]) -> list[Any]:
     return [_ARITHMETIC[instruction["op"].removeprefix("arith.")](*operands)]
 
 
-def _call(instruction: dict[str, Any], operands: Iterator[Any]) -> list[torch.Tensor]:
+def _call(instruction: dict[str, Any], operands: Iterator[Any]) -> list[Any]:
     name, _, overload = instruction["schema"].partition(".")
     if instruction.get("raw"):
         raise UnsupportedError(f"a handler's {name} ignores a conj or neg bit, which ATen's can't")
@@ -72,7 +72,12 @@ def _call(instruction: dict[str, Any], operands: Iterator[Any]) -> list[torch.Te
         else:
             args.append(value)
     new = Invocation.bind(function, tuple(args), kwargs).new_results(function(*args, **kwargs))
-    return [leaf for leaf in torch.utils._pytree.tree_leaves(new) if torch.is_tensor(leaf)]
+    # A fake op may give a workspace that the real one leaves undefined, or the other way round.
+    results: list[Any] = []
+    for position, value in new.items():
+        if position not in instruction.get("absent", ()):
+            results += [None] if value is None else find_tensors(value)
+    return results
 
 
 def _decode(encoded: Any, operands: Iterator[Any]) -> Any:

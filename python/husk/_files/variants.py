@@ -147,11 +147,11 @@ class Examples:
 
 
 def exporting() -> contextlib.AbstractContextManager[object]:
-    """Makes `torch.compiler.is_exporting` say yes."""
+    """Makes `torch.compiler.is_exporting` and `is_compiling` say yes, as `torch.export` does."""
     flags: Any = torch.compiler
-    if hasattr(flags, "_IS_EXPORTING"):  # Newer releases keep it for each thread.
-        return flags._session_flags(flags._IS_EXPORTING)  # type: ignore[no-any-return]
-    return mock.patch.object(flags, "_is_exporting_flag", True)
+    if hasattr(flags, "_IS_EXPORTING"):  # Newer releases keep them for each thread.
+        return flags._session_flags(flags._IS_EXPORTING, flags._IS_COMPILING)  # type: ignore[no-any-return]
+    return mock.patch.multiple(flags, _is_exporting_flag=True, _is_compiling_flag=True)
 
 
 class _Compiler:

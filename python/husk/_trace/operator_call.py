@@ -87,11 +87,8 @@ class OperatorCall:
         resized = [tensor for tensor, layout in written if _layout(tensor) != layout]
         if resized and not values.recorder.is_live:
             raise UnsupportedError(f"{self._func} resizes the tensor that it writes to")
-        results = (
-            [self._reshaped]
-            if self._reshaped is not None
-            else find_tensors(call.new_results(returned))
-        )
+        new = call.new_results(returned) if self._reshaped is None else {0: self._reshaped}
+        results, absent = find_tensors(new), [at for at, value in new.items() if value is None]
         if not (results or self.written or self._is_ordered):
             return  # A question about metadata, which the guards cover.
         types = [syntax.tensor_type(result) for result in results]
@@ -105,6 +102,7 @@ class OperatorCall:
             + " ordered" * self._is_ordered
             + " grad" * self._needs_gradient
             + " raw" * self._is_raw
+            + f" absent {absent}" * bool(absent)
         )
         head = f"husk.op {syntax.string(call.func.name())}("
         tail = f"){flags} : {ir.types(self._operands)} -> ({', '.join(types)})"

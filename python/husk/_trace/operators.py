@@ -78,7 +78,7 @@ class OperatorWatcher(TorchDispatchMode):
             return self._dispatch(func, wrappers, args, kwargs)
         if collectives.is_wrapping(func):
             return collectives.wrap(*args)
-        if recorder.is_recording and func.namespace != "prim" and schemas.is_composite(func):
+        if recorder.is_recording and func.namespace != "prim" and schemas.is_composite(func, args):
             return self._decompose(func, args, kwargs)
         with torch._C._DisableTorchDispatch() if wrappers else contextlib.nullcontext():
             return self._record(func, args, kwargs)

@@ -9,20 +9,33 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 
 from husk._trace import collectives
+from husk._trace.tensors import find_tensors
 
 _KERNELS = (
-    DispatchKey.CPU,
     DispatchKey.CompositeExplicitAutograd,
     DispatchKey.CompositeExplicitAutogradNonFunctional,
 )
 
 
 @functools.cache
-def is_composite(func: OpOverload) -> bool:
-    """Whether `func` only calls other operators. It then arrives whole or in pieces, depending on
-    whether autograd came first."""
+def _find_composite_devices(func: OpOverload) -> frozenset[str]:
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
-    return has_kernel(DispatchKey.CompositeImplicitAutograd) and not any(map(has_kernel, _KERNELS))
+    if not has_kernel(DispatchKey.CompositeImplicitAutograd) or any(map(has_kernel, _KERNELS)):
+        return frozenset()
+    keys = {"cpu": DispatchKey.CPU, "cuda": DispatchKey.CUDA}
+    return frozenset(device for device, key in keys.items() if not has_kernel(key))
+
+
+def is_composite(func: OpOverload, args: tuple[Any, ...]) -> bool:
+    """Whether `func` only calls other operators, on the device of `args`. It then arrives whole or
+    in pieces, depending on whether autograd came first."""
+    devices = _find_composite_devices(func)
+    if len(devices) != 1:
+        return bool(devices)
+    with torch._C.DisableTorchFunction():
+        return (
+            "cuda" if any(tensor.is_cuda for tensor in find_tensors(args)) else "cpu"
+        ) in devices
 
 
 def as_view(func: OpOverload) -> OpOverload | None:
@@ -84,12 +97,12 @@ class Invocation:
         is_tagged = torch.Tag.dynamic_output_shape in self.func.tags
         return is_tagged and self.arguments.get("output_size") is None
 
-    def new_results(self, returned: Any) -> list[Any]:
-        """What the operator returned, less the arguments that it only wrote to."""
+    def new_results(self, returned: Any) -> dict[int, Any]:
+        """What the operator returned, by position, less the arguments that it only wrote to."""
         returns = self.func._schema.returns
         values = [returned] if len(returns) == 1 else returned or ()
-        return [
-            value
-            for value, declared in zip(values, returns, strict=True)
+        return {
+            position: value
+            for position, (value, declared) in enumerate(zip(values, returns, strict=True))
             if not (declared.alias_info and declared.alias_info.is_write)
-        ]
+        }

@@ -1,5 +1,6 @@
 """Symbolic sizes: fake tensors that carry them, and their arithmetic as ops."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -53,6 +55,14 @@ class Symbols:
         self._unchecked: list[tuple[sympy.Expr, Value, str]] = []
         #: Each symbol as the user would name it.
         self._names: dict[str, str] = {}
+
+    @staticmethod
+    def decomposing() -> contextlib.AbstractContextManager[object]:
+        """In older releases of torch, composites as common as `matmul` can't take symbolic sizes.
+        Their twins in Python can, but are slower to trace and not always the same ops."""
+        return (
+            enable_python_dispatcher() if torch.__version__ < "2.14" else contextlib.nullcontext()
+        )
 
     def owns(self, tensor: object) -> bool:
         return type(tensor) is FakeTensor and tensor.fake_mode is self.mode

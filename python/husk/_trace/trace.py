@@ -204,6 +204,7 @@ class _Attempt:
                 from husk._trace.stand_ins import disguised
 
                 stack.enter_context(disguised())
+                stack.enter_context(values.symbols.decomposing())
                 stack.enter_context(making_shells(values.symbols, recorder))
             stack.enter_context(TURN.running())
             TURN.is_abandoned = bool(recorder.refusal)

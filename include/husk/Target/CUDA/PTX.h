@@ -18,6 +18,8 @@ struct PTXKernel {
   std::string text;
   /// Of a block.
   int64_t threads = 0, sharedBytes = 0;
+  /// Whether it waits by itself for the kernels before it.
+  bool awaits = false;
 };
 
 struct PTXKernels {

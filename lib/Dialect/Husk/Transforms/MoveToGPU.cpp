@@ -31,7 +31,7 @@ static LogicalResult restoreAttention(TorchOp op) {
   };
   auto type = cast<husk::TensorType>(op.getResult(0).getType());
   TensorValue attended = builder.call(
-      "aten::scaled_dot_product_attention",
+      portable::kSchema,
       {op.getArgument(Query), op.getArgument(Keys), op.getArgument(Values),
        op.getArgument(Mask), getOr(Dropout, builder.getF64FloatAttr(0)),
        getOr(IsCausal, builder.getBoolAttr(false)), op.getArgument(Factor),

@@ -16,7 +16,9 @@ def Husk_TorchOp : Husk_Op<"op", [
     number, a string, `none`, an element type for a dtype,
     `array<f64: re, im>` for a complex number, or a list of these. The results
     are the tensors that the operator returns, in order, less those that it
-    returns only because it wrote to them.
+    returns only because it wrote to them, and those whose places among the
+    schema's returns are in `absent`. The trace saw `None` there. Another kernel
+    of the operator may define those, and leave some of the results undefined.
 
     The schema's alias annotations become lists of operand numbers: the results
     may be views of the operands in `aliases`, and those in `writes` are changed.
@@ -36,12 +38,13 @@ def Husk_TorchOp : Husk_Op<"op", [
     Variadic<AnyTypeOf<[Husk_TensorType, Husk_Number]>>:$inputs,
     DefaultValuedAttr<DenseI64ArrayAttr, "{}">:$aliases,
     DefaultValuedAttr<DenseI64ArrayAttr, "{}">:$writes,
-    UnitAttr:$ordered, UnitAttr:$grad, UnitAttr:$raw, UnitAttr:$constant);
+    UnitAttr:$ordered, UnitAttr:$grad, UnitAttr:$raw, UnitAttr:$constant,
+    DefaultValuedAttr<DenseI64ArrayAttr, "{}">:$absent);
   let results = (outs Variadic<Husk_TensorType>:$results);
   let assemblyFormat = [{
     $schema `` custom<Arguments>($arguments, $inputs)
     oilist(`aliases` $aliases | `writes` $writes | `ordered` $ordered
-           | `grad` $grad | `raw` $raw | `constant` $constant)
+           | `grad` $grad | `raw` $raw | `constant` $constant | `absent` $absent)
     attr-dict `:` functional-type($inputs, $results)
   }];
   let hasVerifier = 1;

@@ -93,8 +93,16 @@ enum Argument : uint8_t {
   Mask,
   Factor
 };
-/// The runtime's own. It takes the query, keys, values, mask and factor.
-inline constexpr llvm::StringLiteral kBoundedSchema = "husk::attend";
+/// The runtime's own. They take the query, keys, values, mask and factor.
+inline constexpr llvm::StringLiteral kBoundedSchema = "husk::attend",
+                                     kGroupedSchema = "husk::attend_in_groups";
+
+/// The operator that chooses a kernel for its device when it is called.
+namespace portable {
+inline constexpr llvm::StringLiteral kSchema =
+    "aten::scaled_dot_product_attention";
+enum Argument : uint8_t { Mask = 3, Dropout, IsCausal, Factor, HasGroups };
+} // namespace portable
 } // namespace attention
 
 /// Whether `op` is that operator, and only its first result is used.

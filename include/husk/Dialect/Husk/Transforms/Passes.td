@@ -179,7 +179,9 @@ def BoundAttentionPass : Pass<"husk-bound-attention", "::mlir::ModuleOp"> {
     Attention on the CPU that is not causal becomes `husk::attend`, which leaves
     out the keys at the end that the mask gives minus infinity for every query.
     Keys and values whose heads were repeated for a group of queries are read in
-    place, and so no longer copied.
+    place, and so no longer copied. That also goes for a GPU's attention: flash
+    attention and cuDNN take such groups themselves, and the portable operator
+    becomes `husk::attend_in_groups`.
   }];
 }
 

@@ -41,7 +41,7 @@ static TensorValue findRepeated(TensorValue heads, TorchOp user) {
   return fits ? source : TensorValue();
 }
 
-/// The operator lets a group of queries share one head of keys by itself.
+/// For an operator that lets a group of queries share one head of keys.
 static void shareHeads(TorchOp op) {
   using namespace attention;
   TensorValue keys = findRepeated(op.getTensor(Keys), op),
@@ -58,27 +58,73 @@ static void shareHeads(TorchOp op) {
   }
 }
 
+static void replace(TorchOp op, StringRef schema, unsigned mask,
+                    unsigned factor) {
+  using namespace attention;
+  TorchBuilder builder(op.getLoc(), op);
+  op.getResult(0).replaceAllUsesWith(builder.call(
+      schema,
+      {op.getArgument(Query), op.getArgument(Keys), op.getArgument(Values),
+       op.getArgument(mask), op.getArgument(factor)},
+      cast<husk::TensorType>(op.getResult(0).getType())));
+  op.erase();
+}
+
+static void boundOnCPU(TorchOp op) {
+  using namespace attention;
+  if (getNumber(op, Dropout, 0) != 0)
+    return;
+  shareHeads(op);
+  if (getNumber(op, IsCausal, 0) == 0)
+    replace(op, kBoundedSchema, Mask, Factor);
+}
+
+/// On most GPUs the portable operator would repeat the heads again, and then
+/// use its slowest kernel, if it were given both groups and a mask.
+static void groupPortable(TorchOp op) {
+  using namespace attention::portable;
+  using attention::Keys, attention::Query, attention::Values;
+  if (getNumber(op, Dropout, 0) != 0 || getNumber(op, IsCausal, 0) != 0)
+    return;
+  auto hasHeads = [&](unsigned position) {
+    return getShape(op.getTensor(position)).size() == 4;
+  };
+  if (!hasHeads(Query) || !hasHeads(Keys) || !hasHeads(Values))
+    return;
+  shareHeads(op);
+  auto getHeads = [&](unsigned position) {
+    return getShape(op.getTensor(position))[1];
+  };
+  if (getHeads(Query) != getHeads(Keys) && getHeads(Keys) == getHeads(Values))
+    replace(op, attention::kGroupedSchema, Mask, Factor);
+}
+
+/// Whether `op` takes a query, keys and values, and only its first result is
+/// used. A backward pass uses the others, and needs the heads as they were.
+static bool givesOneResult(TorchOp op) {
+  using namespace attention;
+  return op.getNumResults() > 0 && !op.getGrad() &&
+         op.getResults().drop_front().use_empty() && op.getTensor(Query) &&
+         op.getTensor(Keys) && op.getTensor(Values);
+}
+
 namespace {
 struct BoundAttentionPass final
     : husk::impl::BoundAttentionPassBase<BoundAttentionPass> {
   void runOnOperation() override {
-    using namespace attention;
     func::FuncOp entry = getEntryFunction(getOperation());
     if (!entry)
       return signalPassFailure();
     for (TorchOp op : llvm::make_early_inc_range(entry.getOps<TorchOp>())) {
-      if (!isPlainAttention(op) || getNumber(op, Dropout, 0) != 0)
+      if (!givesOneResult(op))
         continue;
-      shareHeads(op);
-      if (getNumber(op, IsCausal, 0) != 0)
-        continue;
-      TorchBuilder builder(op.getLoc(), op);
-      op.getResult(0).replaceAllUsesWith(builder.call(
-          kBoundedSchema,
-          {op.getArgument(Query), op.getArgument(Keys), op.getArgument(Values),
-           op.getArgument(Mask), op.getArgument(Factor)},
-          cast<husk::TensorType>(op.getResult(0).getType())));
-      op.erase();
+      if (isPlainAttention(op))
+        boundOnCPU(op);
+      else if (op.getSchema() == attention::portable::kSchema)
+        groupPortable(op);
+      else if (isOneOf(op, {"aten::_scaled_dot_product_cudnn_attention",
+                            "aten::_scaled_dot_product_flash_attention"}))
+        shareHeads(op);
     }
   }
 };

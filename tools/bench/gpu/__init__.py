@@ -1,0 +1,1 @@
+"""Times Husk on a GPU beside its fastest peers, and tunes its schedules."""
