@@ -93,9 +93,10 @@ def test_a_failed_capture_leaves_the_thread_on_its_stream():
 @pytest.mark.filterwarnings("ignore:.*Overriding a previously registered kernel")
 @pytest.mark.parametrize("shape", [(100, 37), (100, 40), (96, 40)])
 def test_integer_products_of_sizes_that_cublas_refuses(shape, aten):
+    accepted = []
+
     def multiply(a, b):
-        if len(a) <= 16 or any(size % 8 for size in b.shape):
-            raise RuntimeError("the sizes must be multiples of 8, with more than 16 rows")
+        accepted.append(len(a) > 16 and not any(size % 8 for size in b.shape))
         return (a.double() @ b.double()).int()
 
     layer = linear(torch.randint(-128, 128, shape, dtype=torch.int8))
@@ -103,6 +104,7 @@ def test_integer_products_of_sizes_that_cublas_refuses(shape, aten):
     program = husk.export(lambda x: torch._int_mm(x, layer.weight), (x,), target=TARGET)
     aten.impl("_int_mm", multiply, "CPU")
     assert torch.equal(simulate(program, x), x.int() @ layer.weight.int())
+    assert accepted == [True]  # That call is the check on first use.
 
 
 def test_record_stream_reaches_the_allocator(aten):
