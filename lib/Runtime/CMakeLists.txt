@@ -16,6 +16,7 @@ add_library(HuskRuntime STATIC
   Measure.cpp
   OperatorCall.cpp
   Operators.cpp
+  OutsideMemory.cpp
   Packing.cpp
   PackSite.cpp
   Scalars.cpp

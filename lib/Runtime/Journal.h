@@ -30,8 +30,15 @@ public:
                   c10::ArrayRef<c10::IValue> arguments);
   /// Saves the state of that device's random numbers.
   void saveGenerator(c10::Device device);
-  /// Notes an effect that has not been saved.
-  void commit() { isComplete = false; }
+  /// Notes an effect that has not been saved. One that is not `declared` is
+  /// only what a custom operator might do in spite of its schema.
+  void commit(bool declared) {
+    isComplete = false;
+    hasDeclaredEffect |= declared;
+  }
+  /// Takes custom operators at their word, for a failure that eager does not
+  /// have.
+  void trustSchemas() { isComplete = !hasDeclaredEffect; }
 
   /// Undoes every effect and returns true, or else does nothing.
   bool rollBack();
@@ -39,7 +46,7 @@ public:
 private:
   std::vector<std::function<void()>> steps;
   std::vector<c10::Device> savedGenerators;
-  bool isComplete = true;
+  bool isComplete = true, hasDeclaredEffect = false;
 };
 
 } // namespace husk::runtime

@@ -110,10 +110,13 @@ public:
 private:
   void saveEffects(Frame &frame) const;
   void storeResults(Frame &frame) const;
+  void checkShapes(Frame &frame) const;
 
   c10::OperatorHandle handle;
   std::vector<Argument> arguments;
   Registers results;
+  /// Those that the results must have, with -1 for any size. Often left out.
+  std::vector<std::vector<int64_t>> shapes;
   /// That of the first result, where it may depend on PyTorch's default.
   std::optional<c10::ScalarType> dtype;
   /// The returns of the schema that have results.
@@ -161,6 +164,7 @@ OperatorCall::OperatorCall(const Encoded &encoded)
   const Json &given = encoded.fields.at("arguments");
   TORCH_CHECK(given.size() <= schema.arguments().size(),
               "too many arguments for ", schema);
+  shapes = encoded.fields.value("shapes", shapes);
   if (encoded.fields.contains("dtype"))
     dtype = decodeDtype(encoded.fields["dtype"]);
   size_t next = 0;
@@ -193,7 +197,7 @@ void OperatorCall::saveEffects(Frame &frame) const {
   if (savedGenerator)
     frame.journal.saveGenerator(frame.setting.place(*savedGenerator));
   if (commits)
-    frame.journal.commit();
+    frame.journal.commit(shapes.empty() || handle.schema().is_mutable());
 }
 
 void OperatorCall::storeResults(Frame &frame) const {
@@ -229,6 +233,22 @@ void OperatorCall::storeResults(Frame &frame) const {
               *dtype, "; set that, or convert its integers to floats first");
 }
 
+void OperatorCall::checkShapes(Frame &frame) const {
+  auto fits = [](int64_t traced, int64_t size) {
+    return traced < 0 || traced == size;
+  };
+  for (size_t number = 0; number < shapes.size(); ++number) {
+    const at::Tensor &result = frame[results.at(number)].toTensor();
+    if (!result.defined() ||
+        std::ranges::equal(shapes[number], result.sizes(), fits))
+      continue;
+    frame.journal.trustSchemas();
+    TORCH_CHECK(false, handle.operator_name(), " returned the sizes ",
+                result.sizes(), ", but ", c10::IntArrayRef(shapes[number]),
+                " when it was traced");
+  }
+}
+
 void OperatorCall::operator()(Frame &frame) const {
   for (const Argument &argument : arguments)
     frame.stack.push_back(argument.build(frame));
@@ -240,6 +260,7 @@ void OperatorCall::operator()(Frame &frame) const {
     handle.callBoxed(frame.stack);
   }
   storeResults(frame);
+  checkShapes(frame);
   frame.stack.clear();
 }
 

@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "StorageWatch.h"
+#include "OutsideMemory.h"
 
 #include <ATen/ops/record_stream_ops.h>
 #include <c10/core/impl/COW.h>
@@ -141,11 +142,12 @@ static int64_t getVersion(const at::Tensor &tensor) {
 }
 
 StorageStamp::StorageStamp(const at::Tensor &tensor)
-    : data(tensor.storage().data()), wasWritten(watch(tensor.storage())),
+    : isOutside(isOutsideMemory(tensor.storage())),
+      data(tensor.storage().data()), wasWritten(watch(tensor.storage())),
       version(getVersion(tensor)) {}
 
 bool StorageStamp::isCurrent(const at::Tensor &tensor) const {
-  return tensor.storage().data() == data &&
+  return !isOutside && tensor.storage().data() == data &&
          (wasWritten
               ? !*wasWritten && isArmed(tensor.storage().unsafeGetStorageImpl())
               : getVersion(tensor) == version);

@@ -17,12 +17,15 @@ namespace husk::runtime {
 /// through `.data` move none. So a stamp hooks the storage itself, where
 /// PyTorch reports every request for a writable pointer. What it cannot see is
 /// a write through a pointer that was taken earlier, such as a NumPy array's.
+/// So the stamp of memory that is known to be shared is never current.
 class StorageStamp {
 public:
   explicit StorageStamp(const at::Tensor &tensor);
 
   /// Whether `tensor`, which has the same storage, still has the same contents.
   bool isCurrent(const at::Tensor &tensor) const;
+
+  bool isOutside;
 
 private:
   const void *data;

@@ -3,6 +3,7 @@
 
 #include "WeightCache.h"
 #include "Contents.h"
+#include "Instruction.h"
 #include "StorageWatch.h"
 
 #include <unordered_set>
@@ -35,6 +36,16 @@ struct WeightCache::Slot {
       weight.reset();
     }
   }
+  void warnIfSlow(c10::ArrayRef<at::Tensor> sources) {
+    constexpr size_t kSlowBytes = 1 << 20;
+    for (size_t position = 0; position < sources.size(); ++position)
+      if (stamps[position].isOutside &&
+          sources[position].nbytes() >= kSlowBytes &&
+          !std::exchange(hasWarned, true))
+        warn("a weight is in memory that others can write, so each call "
+             "compares "
+             "it; copy it, or call husk.freeze(model)");
+  }
   bool isExpired() const {
     return std::ranges::any_of(storages,
                                [](auto &storage) { return storage.expired(); });
@@ -47,6 +58,7 @@ struct WeightCache::Slot {
   std::mutex mutex;
   std::vector<StorageStamp> stamps;
   uint64_t stampedIn = 0;
+  bool hasWarned = false;
   std::optional<size_t> contents;
   /// The changes since the last rest, and the uses since the last change.
   int64_t numChanges = 0, numUses = 0;
@@ -165,6 +177,7 @@ WeightCache::get(int64_t site, int64_t recipe,
   if (needsStamps) {
     slot->stamps = std::vector<StorageStamp>(sources.begin(), sources.end());
     slot->stampedIn = now;
+    slot->warnIfSlow(sources);
   }
   return slot->weight ? slot->weight : restless;
 }

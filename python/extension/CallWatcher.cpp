@@ -1,4 +1,4 @@
-// Tells the tracer which Python code a thread runs.
+// Tells the tracer which functions a thread calls.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "CallWatcher.h"
@@ -8,8 +8,8 @@ namespace husk::python {
 /// There is one trace at a time.
 static CallWatcher *active = nullptr;
 
-CallWatcher::CallWatcher(py::function callback)
-    : callback(std::move(callback)),
+CallWatcher::CallWatcher(py::function onCode, py::function onBuiltin)
+    : onCode(std::move(onCode)), onBuiltin(std::move(onBuiltin)),
       outerFunction(PyThreadState_Get()->c_profilefunc),
       outerObject(py::reinterpret_borrow<py::object>(
           PyThreadState_Get()->c_profileobj)) {
@@ -31,16 +31,22 @@ int CallWatcher::notify(PyObject *outer, PyFrameObject *frame, int event,
   if (active->outerFunction &&
       active->outerFunction(outer, frame, event, argument) != 0)
     return -1;
-  if (event != PyTrace_CALL)
+  bool isBuiltin = event == PyTrace_C_CALL && PyCFunction_Check(argument);
+  if (event != PyTrace_CALL && !isBuiltin)
     return 0;
   auto code = py::reinterpret_steal<py::object>(
       reinterpret_cast<PyObject *>(PyFrame_GetCode(frame)));
-  if (active->finished.contains(code.ptr()))
+  Site site(code.ptr(),
+            isBuiltin ? reinterpret_cast<PyCFunctionObject *>(argument)->m_ml
+                      : nullptr);
+  if (active->finished.contains(site))
     return 0;
-  auto isFinished = py::reinterpret_steal<py::object>(PyObject_CallOneArg(
-      active->callback.ptr(), reinterpret_cast<PyObject *>(frame)));
+  std::array arguments = {reinterpret_cast<PyObject *>(frame), argument};
+  auto isFinished = py::reinterpret_steal<py::object>(PyObject_Vectorcall(
+      (isBuiltin ? active->onBuiltin : active->onCode).ptr(), arguments.data(),
+      1 + isBuiltin, nullptr));
   if (isFinished.ptr() == Py_True)
-    active->finished.emplace(code.ptr(), code);
+    active->finished.emplace(site, code);
   return isFinished ? 0 : -1;
 }
 

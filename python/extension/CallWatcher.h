@@ -1,9 +1,10 @@
-// Tells the tracer which Python code a thread runs.
+// Tells the tracer which functions a thread calls.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #ifndef HUSK_PYTHON_EXTENSION_CALLWATCHER_H
 #define HUSK_PYTHON_EXTENSION_CALLWATCHER_H
 
+#include <c10/util/hash.h>
 #include <pybind11/pybind11.h>
 
 #include <unordered_map>
@@ -17,9 +18,11 @@ namespace py = pybind11;
 /// is already there.
 class CallWatcher {
 public:
-  /// `callback` gets the frame of each call, until it returns true for that
-  /// frame's code. What it raises is raised by the call.
-  explicit CallWatcher(py::function callback);
+  /// `onCode` gets the frame of each call of Python code, until it returns true
+  /// for that code. `onBuiltin` gets the caller's frame and the function for
+  /// each call of one that is written in C, until it returns true for that
+  /// pair. What they raise is raised in the place of the call.
+  CallWatcher(py::function onCode, py::function onBuiltin);
 
   /// Must be called, by the same thread.
   void stop();
@@ -28,9 +31,12 @@ private:
   static int notify(PyObject *outer, PyFrameObject *frame, int event,
                     PyObject *argument);
 
-  py::function callback;
-  /// The finished code objects, kept alive so that their addresses stay theirs.
-  std::unordered_map<PyObject *, py::object> finished;
+  /// Some code, and the definition of a function that it calls, or null.
+  using Site = std::pair<PyObject *, PyMethodDef *>;
+
+  py::function onCode, onBuiltin;
+  /// With each one's code, kept alive so that its address stays its own.
+  std::unordered_map<Site, py::object, c10::hash<Site>> finished;
   Py_tracefunc outerFunction;
   py::object outerObject;
 };

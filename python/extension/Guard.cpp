@@ -385,6 +385,15 @@ bool Guard::Matcher::run() {
   return remember();
 }
 
+int Guard::traverse(visitproc visit, void *arg) const {
+  for (const EntryCheck &entry : entries) {
+    Py_VISIT(entry.key.ptr());
+    Py_VISIT(entry.literal.ptr());
+  }
+  Py_VISIT(classes.ptr());
+  return 0;
+}
+
 py::object Guard::match(const py::list &arguments) {
   Matcher matcher(*this, arguments.ptr());
   if (!matcher.run())

@@ -89,6 +89,9 @@ public:
   /// The node that fails and what about it, or None.
   py::object explain(const py::list &arguments);
 
+  /// Shows the garbage collector what it holds, which may hold it in turn.
+  int traverse(visitproc visit, void *arg) const;
+
 private:
   class Matcher;
 

@@ -109,6 +109,8 @@ static void bindRuntime(py::module_ &module) {
       .def("packed_bytes", &Executable::getPackedBytes,
            py::call_guard<py::gil_scoped_release>());
   module.def("invalidate_packed_weights", invalidatePackedWeights);
+  module.def("freeze_storage",
+             [](const at::Tensor &tensor) { freezeStorage(tensor.storage()); });
   module.def("locate", locate);
   // A replay writes behind PyTorch's back.
   module.def("note_write", [](const at::Tensor &tensor) {
@@ -149,7 +151,16 @@ static void bindGuards(py::module_ &module) {
                         convert(slots)});
     return std::make_unique<Guard>(checks, std::move(wanted));
   };
-  py::class_<Guard>(module, "Guard")
+  py::custom_type_setup collectable([](PyHeapTypeObject *type) {
+    type->ht_type.tp_flags |= Py_TPFLAGS_HAVE_GC;
+    type->ht_type.tp_traverse = [](PyObject *self, visitproc visit, void *arg) {
+      Py_VISIT(Py_TYPE(self));
+      return py::detail::is_holder_constructed(self)
+                 ? py::handle(self).cast<const Guard &>().traverse(visit, arg)
+                 : 0;
+    };
+  });
+  py::class_<Guard>(module, "Guard", collectable)
       .def(py::init(makeGuard))
       .def("match", &Guard::match)
       .def("explain", &Guard::explain);
@@ -163,7 +174,7 @@ PYBIND11_MODULE(_C, module) {
   bindFiles(module);
   bindGuards(module);
   py::class_<CallWatcher>(module, "CallWatcher")
-      .def(py::init<py::function>())
+      .def(py::init<py::function, py::function>())
       .def("stop", &CallWatcher::stop);
   module.def("has_custom_layout", hasCustomLayout);
   // Python's own `data_ptr` counts as a write, and throws for a wrapper.

@@ -15,9 +15,10 @@ from husk.errors import (
 if TYPE_CHECKING:
     from husk import testing as testing
     from husk._jit import jit
+    from husk._weights import freeze, refresh
     from husk.checks import Finding, check
     from husk.loaded import LoadedProgram, load
-    from husk.program import Program, explain, export, refresh, save
+    from husk.program import Program, explain, export, save
     from husk.report import Product, Report
     from husk.state import load_state, save_state
 
@@ -36,6 +37,7 @@ __all__ = [
     "check",
     "explain",
     "export",
+    "freeze",
     "jit",
     "load",
     "load_state",
@@ -46,9 +48,10 @@ __all__ = [
 # These need torch, which the command-line tools should not wait for.
 _LAZY = {
     "_jit": ("jit",),
+    "_weights": ("freeze", "refresh"),
     "checks": ("Finding", "check"),
     "loaded": ("LoadedProgram", "load"),
-    "program": ("Program", "explain", "export", "refresh", "save"),
+    "program": ("Program", "explain", "export", "save"),
     "report": ("Product", "Report"),
     "state": ("load_state", "save_state"),
 }

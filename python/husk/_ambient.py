@@ -1,11 +1,17 @@
 """The state of PyTorch, apart from its arguments, that changes what a call does."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
+
+_BACKENDS = [
+    getattr(torch._C, f"_get_{name}_enabled")
+    for name in ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp", "cudnn", "mkldnn")
+]
 
 
 class Ambient(NamedTuple):
@@ -21,6 +27,8 @@ class Ambient(NamedTuple):
     faking: bool
     dispatch_modes: int
     transformed: bool
+    #: The flags by which a composite, such as attention, chooses its operators.
+    backends: tuple[bool, ...]
 
 
 def current() -> Ambient:
@@ -41,6 +49,7 @@ def current() -> Ambient:
         faking,
         dispatch_modes - faking,
         forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active(),
+        tuple(map(operator.call, _BACKENDS)),
     )
 
 

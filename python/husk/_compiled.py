@@ -1,20 +1,27 @@
 """A function with its specializations: picks one for each call, and traces when none applies."""
 
 import contextlib
+import dataclasses
 import logging
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
+
+import torch
 
 from husk import _ambient
 from husk._builds import Builds
+from husk._history import History
 from husk._native import native
 from husk._options import Options
+from husk._regions import THREAD, Regions, unreceived
 from husk._simulation import apply_simulation
 from husk._specialization import Fallback, Guarded, Specialization
-from husk._trace import Policy, Target, Trace, trace
+from husk._targets import make_target
+from husk._trace import Policy, Target, Trace, rehearse, trace
 from husk._trace.patches import TURN
 from husk._trace.places import spell
+from husk._trace.snapshot import PLAIN, Kind
 from husk.errors import HuskError, HuskWarning, UnsupportedError
 
 MAX_TRACES = 16
@@ -35,30 +42,64 @@ class _WarnOnce:
 
 
 class Compiled:
-    def __init__(self, target: Target, policy: Policy, options: Options) -> None:
+    def __init__(
+        self, target: Target, policy: Policy, options: Options, parent: Self | None = None
+    ) -> None:
+        """With a `parent`, this is a region of that function."""
         self._target, self._policy, self._options = target, policy, apply_simulation(options)
         target.is_for_gpu = self._options.moves_to_gpu
         target.traces_backward = options.gradients == "compiled"
         self._place = spell(target.place)
         # Replaced and never changed, so a call can read it without the turn.
         self._entries: tuple[Guarded, ...] = ()
-        self._warn = _WarnOnce()
+        self._warn: _WarnOnce = parent._warn if parent else _WarnOnce()
+        #: The effects that have ended a trace. Only one that does so again is a reason to give up.
+        self._excused: set[str] = parent._excused if parent else set()
+        #: A region does not wait for the turn: its caller may hold a lock that the trace wants.
+        self._waits = parent is None
+        self._regions: Regions | None = None
+        self._region_options = self._options
+        self._can_have_regions, self._has_products = True, False
 
     def __call__(self, arguments: list[Any]) -> Any:
         if TURN.thread and TURN.is_mine:
             return self._target.run(arguments)  # It becomes a part of its caller's trace.
+        if THREAD.receiver:
+            with unreceived():
+                return self(arguments)
         ambient = _ambient.current()
         if ambient.function_modes:
             arguments = arguments + _ambient.function_modes(ambient)
         declined: dict[Guarded, str] = {}
         result = self._try(ambient, arguments, declined)
         if result is _MISS:
-            with TURN.taken() as is_taken:
+            with TURN.taken(self._waits) as is_taken:
                 # Another thread's trace may have just added an entry, or hidden one by its patches.
                 result = self._try(ambient, arguments, declined) if is_taken else _EAGER
                 if result is _MISS:
                     result = self._grow(ambient, arguments, declined)
-        return self._target.run(arguments) if result is _EAGER else result
+        return self._run_in_python(ambient, arguments) if result is _EAGER else result
+
+    def _run_in_python(self, ambient: _ambient.Ambient, arguments: list[Any]) -> Any:
+        if not self._regions or ambient.dispatch_modes or ambient.transformed:
+            return self._target.run(arguments)
+        with self._regions.receiving(self._has_products):
+            return self._target.run(arguments)
+
+    def _compile_region(self, callee: Any) -> Self:
+        region = type(self)(make_target(callee), History(), self._region_options, self)
+        region._can_have_regions = isinstance(callee, torch.nn.Module)
+        return region
+
+    def _note_trace(self, traced: Trace) -> None:
+        self._has_products |= any(
+            issubclass(node.cls, torch.Tensor)
+            and node.cls not in PLAIN
+            and node.kind is Kind.OBJECT
+            for node in traced.facts.values()
+        )
+        if traced.runs_backward:  # It may ask for more than a compiled backward pass can give.
+            self._region_options = dataclasses.replace(self._options, gradients="eager")
 
     def specialize(self, arguments: list[Any]) -> Specialization:
         """Compiles for `arguments` without running. Raises what keeps that from working."""
@@ -77,6 +118,9 @@ class Compiled:
                 raise HuskError("Husk can't export while a function that it traces is running")
             arguments = arguments + _ambient.function_modes(_ambient.current())
             traced = trace(self._target, arguments, self._policy, is_live=False)
+            if traced.may_pass:
+                rehearse(self._target, arguments)
+                traced = trace(self._target, arguments, self._policy, is_live=False)
             if traced.failure:
                 raise traced.failure
             yield traced
@@ -141,6 +185,7 @@ class Compiled:
             latest = self._entries[0]
             change = declined.get(latest) or latest.mismatch(ambient, arguments)
             if len(self._entries) >= MAX_TRACES:
+                self._open_regions()
                 if not any(isinstance(entry, Fallback) for entry in self._entries):
                     self._fall_back(
                         "limit",
@@ -153,6 +198,7 @@ class Compiled:
             # A checkpoint counts the saved tensors, so its first run must be like its second.
             with _ambient.hiding_saved_tensor_hooks() as has_hooks:
                 traced = trace(self._target, arguments, policy, is_live=not has_hooks)
+            self._note_trace(traced)
             if traced.specialized:
                 _log.info("%s: sizes stay fixed, since %s", self._place, traced.specialized)
             if traced.is_live:
@@ -170,6 +216,9 @@ class Compiled:
 
     def _adopt(self, traced: Trace, ambient: _ambient.Ambient, arguments: list[Any]) -> Any:
         """Adds an entry for a live trace, and gives the result of its call."""
+        if traced.may_pass and str(traced.failure) not in self._excused:
+            self._excused.add(str(traced.failure))
+            return traced.result
         try:
             entry = self._add(traced, ambient)
         except UnsupportedError as error:
@@ -194,7 +243,12 @@ class Compiled:
         self._entries = (entry, *self._entries)
         return entry
 
+    def _open_regions(self) -> None:
+        if self._can_have_regions and not self._regions:
+            self._regions = Regions(self._compile_region)
+
     def _give_up(self, traced: Trace, ambient: _ambient.Ambient, error: UnsupportedError) -> None:
+        self._open_regions()
         self._entries = (*self._entries, Fallback(traced, ambient))
         self._fall_back(str(error), str(error))
 

@@ -1,6 +1,7 @@
 """`husk.jit`'s choice of what to make symbolic: the sizes and integers that it has seen change."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ class History(Policy):
         self._varied: set[Hashable] = set()
         #: Where each trace with real tensors ran ops.
         self._routes: set[frozenset[Hashable]] = set()
+        self._numbers: dict[Hashable, set[tuple[Any, ...]]] = {}
         #: The choice being tried, and those that could not be traced.
         self._choice: frozenset[Hashable] = frozenset()
         self._failed: set[frozenset[Hashable]] = set()
@@ -60,6 +62,8 @@ class History(Policy):
     def review(self, trace: Trace, is_symbolic: bool) -> str | None:
         if not is_symbolic:
             self._routes.add(trace.sites)
+            for site, numbers in trace.numbers.items():
+                self._numbers.setdefault(site, set()).update(numbers)
             self._has_given_up = trace.failure is not None
             self._has_backward |= trace.differentiation is not None
         elif trace.failure or (trace.undifferentiated and self._has_backward):
@@ -68,7 +72,17 @@ class History(Policy):
         elif not trace.expects_fakes and trace.sites not in self._routes:
             # `type(x)` tells a fake tensor from a real one, and no patch can hide that.
             return "with fake tensors the function takes a way that it has not taken with real ones"
+        elif not all(map(self._has_seen, trace.numbers.items())):
+            return "with fake tensors an operator gets a number that it has not got with real ones"
         return None
+
+    def _has_seen(self, calls: tuple[Hashable, set[tuple[Any, ...]]]) -> bool:
+        def fits(fake: tuple[Any, ...], real: tuple[Any, ...]) -> bool:
+            return all(a is None or a == b for a, b in zip(fake, real, strict=False))
+
+        site, fakes = calls
+        reals = self._numbers.get(site)
+        return not reals or all(any(fits(fake, real) for real in reals) for fake in fakes - reals)
 
 
 def _is_in_weight(node: Node) -> bool:

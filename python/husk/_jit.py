@@ -5,19 +5,17 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, Self, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 from torch import nn
 
 from husk._compiled import Compiled
 from husk._history import History
-from husk._libraries import is_users
 from husk._objects import Opaque
 from husk._options import Options
-from husk._signature import name_arguments
-from husk._trace import Target
-from husk._trace.places import Place, find_place
+from husk._targets import list_arguments, make_target
+from husk._trace.patches import TURN
 from husk.errors import HuskError
 
 Parameters = ParamSpec("Parameters")
@@ -32,14 +30,12 @@ class JitFunction(Opaque):
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self._options = options
-        target = Target(_call, _name_arguments, _locate(function))
-        self._compiled = Compiled(target, History(), options)
+        self._compiled = Compiled(make_target(function), History(), options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self.__wrapped__(*args, **kwargs)
-        # The count is a string, since an integer that changes would become symbolic.
-        return self._compiled([str(len(args)), self.__wrapped__, kwargs, *args])
+        return self._compiled(list_arguments(self.__wrapped__, args, kwargs))
 
     def __get__(self, instance: object, cls: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -52,15 +48,26 @@ class JitFunction(Opaque):
 
 
 class JitModule(nn.Module):
-    """What `husk.jit` makes of a module. It has that module's attributes and state."""
+    """What `husk.jit` makes of a module. It has no state and no hooks but that module's."""
 
     def __init__(self, module: nn.Module, options: Options) -> None:
-        super().__init__()
+        # Some of PyTorch's own code looks for these in the dictionary.
         shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
-        delegated = ("state_dict", "_load_from_state_dict", "_apply")
-        vars(self).update({name: getattr(module, name) for name in (*shared, *delegated)})
-        vars(self).update(__wrapped__=module, forward=JitFunction(module, options))
-        del vars(self)["training"]
+        vars(self).update({name: getattr(module, name) for name in shared})
+        vars(self).update(__wrapped__=module, _jit=JitFunction(module, options))
+
+    @property
+    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
+        """The module's own, which runs no hooks, and which may be replaced."""
+        own = self.__wrapped__.forward
+        if TURN.is_mine:
+            return own  # type: ignore[no-any-return]
+        if (known := vars(self).get("_forward")) is None or known.__wrapped__ != own:
+            known = vars(self)["_forward"] = JitFunction(own, vars(self)["_jit"]._options)
+        return known
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return vars(self)["_jit"](*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["__wrapped__"], name)
@@ -72,28 +79,23 @@ class JitModule(nn.Module):
         delattr(vars(self)["__wrapped__"], name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JitModule, (self.__wrapped__, vars(self)["forward"]._options)
-
-    def train(self, mode: bool = True) -> Self:
-        vars(self)["__wrapped__"].train(mode)
-        return self
+        return JitModule, (self.__wrapped__, vars(self)["_jit"]._options)
 
 
-def _call(arguments: list[Any]) -> Any:
-    count, function, kwargs, *rest = arguments
-    return function(*rest[: int(count)], **kwargs)
+def _delegate(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(nn.Module, name))
+    def method(self: JitModule, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.__wrapped__, name)(*args, **kwargs)
+        return self if result is self.__wrapped__ else result
+
+    return method
 
 
-def _name_arguments(arguments: list[Any]) -> list[str]:
-    count, function = arguments[:2]
-    return ["the number of arguments", "", "kwargs", *name_arguments(function, int(count))]
-
-
-def _locate(function: Any) -> Place:
-    code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
-    if code and is_users(code.co_filename):
-        return code.co_filename, code.co_firstlineno
-    return find_place() or ("<husk>", 0)
+# The module's own class may override any of these, and gives the module to its hooks.
+for _name, _member in vars(nn.Module).items():
+    _is_public = _name[0] != "_" and _name not in ("forward", "compile", "modules", "named_modules")
+    if inspect.isfunction(_member) and (_is_public or _name in ("_apply", "_load_from_state_dict")):
+        setattr(JitModule, _name, _delegate(_name))
 
 
 def unwrap(model: Any) -> Any:

@@ -11,15 +11,17 @@ import sysconfig
 
 _PACKAGES = ("torch", "husk", "sympy", "mpmath", "numpy")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-_PREFIXES = (
-    *(
-        folder + os.sep
-        for spec in filter(None, map(importlib.util.find_spec, _PACKAGES))
-        for folder in spec.submodule_search_locations or ()
-    ),
-    "<frozen ",
-    "<eval_with_key>",
-)
+
+
+def _find_folders(*packages: str) -> tuple[str, ...]:
+    specs = filter(None, map(importlib.util.find_spec, packages))
+    return tuple(
+        folder + os.sep for spec in specs for folder in spec.submodule_search_locations or ()
+    )
+
+
+_ACTING = (*_find_folders("torch", "husk", "sympy", "mpmath"), "<eval_with_key>")
+_PREFIXES = (*_ACTING, *_find_folders("numpy"), "<frozen ")
 
 
 @functools.lru_cache(4096)
@@ -27,6 +29,12 @@ def is_users(filename: str) -> bool:
     if filename.startswith(_PREFIXES):
         return False
     return not filename.startswith(_STANDARD) or "-packages" in filename
+
+
+@functools.lru_cache(4096)
+def is_helper(filename: str) -> bool:
+    """Whether it is Python's or NumPy's, which act for whoever calls them."""
+    return not is_users(filename) and not filename.startswith(_ACTING)
 
 
 def is_users_module(name: object) -> bool:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import enum
 import functools
+import gc
 import logging
 import types
 from collections.abc import Callable, Iterable
@@ -41,7 +42,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     types.CellType: ("cell_contents",),
     functools.partial: ("func", "args", "keywords"),
     collections.defaultdict: ("default_factory",),
-    collections.deque: (),
+    collections.deque: ("maxlen",),
 }
 #: Classes whose instances stand for themselves, whatever their dictionaries hold.
 NAMES = (
@@ -68,7 +69,15 @@ Entries = dict[Key, Any]
 
 
 def _cached_by_class(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
-    return functools.lru_cache(1024)(function)
+    """The cache is emptied before each full collection, so it keeps no class alive."""
+    cached = functools.lru_cache(1024)(function)
+
+    def empty(phase: str, info: dict[str, int]) -> None:
+        if phase == "start" and info["generation"] == 2:
+            cached.cache_clear()
+
+    gc.callbacks.append(empty)
+    return cached
 
 
 def is_a(value: object, classes: type | tuple[type, ...]) -> bool:

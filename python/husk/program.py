@@ -1,5 +1,6 @@
-"""`husk.export`, `husk.save`, `husk.explain` and `husk.refresh`."""
+"""`husk.export`, `husk.save` and `husk.explain`."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from husk._jit import unwrap
 from husk._native import native
 from husk._options import Options
 from husk._signature import Signature
+from husk._survey import find_regions
 from husk._trace import Target
 from husk._trace.places import find_place
 from husk.errors import HuskError, UnsupportedError
@@ -178,19 +180,32 @@ def save(
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Says which products with quantized weights in `model(*args, **kwargs)` get a fused kernel.
 
-    The answer is for inference, unless an argument requires a gradient.
+    The answer is for inference, unless an argument requires a gradient. A model that can't be
+    compiled whole is run, to find the calls that are compiled on their own.
     """
+    with torch.set_grad_enabled(_needs_gradient((args, kwargs))):
+        return _explain(unwrap(model), args, kwargs)
+
+
+def _explain(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], has_regions: bool = True
+) -> Report:
     try:
-        with torch.set_grad_enabled(_needs_gradient((args, kwargs))):
-            return Program(model, args, kwargs, None, Options()).report()
+        return Program(model, args, kwargs, None, Options()).report()
     except UnsupportedError as error:
-        return Report([], [], fallback=str(error))
-
-
-def refresh(model: object = None) -> None:
-    """Makes Husk pack weights again on their next use.
-
-    This is needed only after a write that PyTorch does not see, as through a NumPy array. It
-    applies to every model, `model` included.
-    """
-    native.invalidate_packed_weights()
+        report = Report([], [], fallback=str(error))
+    for call in find_regions(model, args, kwargs) if has_regions else ():
+        name, is_module = call.name, isinstance(call.function, torch.nn.Module)
+        own = _explain(call.function, call.args, call.kwargs, has_regions=is_module)
+        for products, found in ((report.fused, own.fused), (report.unfused, own.unfused)):
+            products += (
+                dataclasses.replace(p, name=f"{name}.{p.name}" if is_module else name)
+                for p in found
+            )
+        regions = [f"{name}.{inner}" for inner in own.regions] if own.fallback else [name]
+        report = dataclasses.replace(
+            report,
+            packed_bytes=report.packed_bytes + own.packed_bytes,
+            regions=report.regions + regions,
+        )
+    return report

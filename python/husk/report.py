@@ -35,18 +35,23 @@ class Report:
     unfused: list[Product]
     #: The memory that the packed copies of the weights take.
     packed_bytes: int = 0
-    #: Why the whole call runs through PyTorch, if it does.
+    #: Why the function itself runs in Python, if it does.
     fallback: str | None = None
     #: Why each new size needs a new trace, if sizes were to be symbolic and are not.
     specialized: str | None = None
+    #: If it does: the modules and the weights whose calls beneath it are compiled on their own.
+    regions: list[str] = dataclasses.field(default_factory=list)
 
     def summary(self) -> str:
-        if self.fallback:
+        if self.fallback and not self.regions:
             return f"Nothing is compiled: {self.fallback}"
         total = len(self.fused) + len(self.unfused)
         text = f"{len(self.fused)} of {total} quantized products fused"
         if self.fused:
             text += f", {self.packed_bytes / 1e6:.3g} MB packed"
+        if self.fallback:
+            text += f"\nThe function runs in Python: {self.fallback}"
+            text += f"\nCompiled beneath it: {', '.join(self.regions)}"
         if self.specialized:
             text += f"\nSizes are not symbolic: {self.specialized}"
         return text

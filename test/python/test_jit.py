@@ -394,8 +394,9 @@ def test_a_function_that_waits_for_other_threads():
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             return pool.submit(inner, x).result()
 
-    with warns_once("another thread"):
-        assert husk.jit(function)(torch.zeros(())) == 0
+    fast = husk.jit(function)
+    with warns_once("which a replay would not"):
+        assert [fast(torch.zeros(())) for _ in range(3)] == [0] * 3
 
 
 def test_the_trace_holds_hooks_accessors_and_operators():

@@ -149,3 +149,23 @@ def test_assembly_is_vectorized():
     (multiply,) = (text for name, text in kernels.items() if name.startswith("multiply"))
     assert "vpmaddubsw" in multiply
     assert "ymm" in multiply
+
+
+@pytest.mark.parametrize("outlier", [1e3, 1e6])
+@pytest.mark.parametrize("zero", [0, 8])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_many_outliers_meet_a_pruned_layers_zeros(rows, zero, outlier):
+    is_dead = torch.arange(256) % 64 >= 8
+    codes = (torch.randint(-8, 8, (300, 256)).masked_fill(is_dead, 0) + zero).to(torch.int8)
+    codes[-1, -1] += 1  # That column counts, though only in the last row.
+    scale, x = torch.rand(300, 1), torch.where(is_dead, outlier, torch.randn(rows, 256))
+    x[:, -1] = 1
+
+    def product(x):
+        return x @ ((codes.to(x.dtype) - zero) * scale).T
+
+    program = husk.export(product, (x,))
+    assert len(program.report().fused) == 1
+    assert error_in_norm(program(x), product(x.double())) <= BOUNDS[torch.float32]
+    x[0, 9] = float("inf")
+    assert program(x)[0].isnan().all()

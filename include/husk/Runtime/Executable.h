@@ -90,6 +90,10 @@ private:
 /// and pack again those that differ.
 void invalidatePackedWeights();
 
+/// A weight in memory that others can write is compared on every run. For this
+/// storage, that now happens only after the function above.
+void freezeStorage(const c10::Storage &storage);
+
 /// Says who is told when a kernel is not used. By default that is `TORCH_WARN`.
 /// Set it before any program runs.
 void setWarningHandler(std::function<void(const std::string &)> handler);

@@ -166,6 +166,13 @@ json::Object FunctionWriter::writeCall(TorchOp op) {
                                                 : "skip"}};
   if (op.getNumResults() > 1 || !op.getAbsent().empty())
     fields["absent"] = json::Array(op.getAbsent());
+  // Nothing says that a custom operator's sizes do not depend on the data.
+  if (!op.isKnown())
+    fields["shapes"] =
+        json::Array(llvm::map_range(op.getResultTypes(), [](Type type) {
+          return json::Value(
+              serializeExtents(cast<husk::TensorType>(type).getShape()));
+        }));
   if (op.getRaw())
     fields["raw"] = true;
   if (op.getConstant())

@@ -2,6 +2,6 @@
 
 from husk._trace.dynamic import Dynamic, FreeDims, Policy
 from husk._trace.snapshot import Snapshot
-from husk._trace.trace import Target, Trace, trace
+from husk._trace.trace import Target, Trace, rehearse, trace
 
-__all__ = ["Dynamic", "FreeDims", "Policy", "Snapshot", "Target", "Trace", "trace"]
+__all__ = ["Dynamic", "FreeDims", "Policy", "Snapshot", "Target", "Trace", "rehearse", "trace"]

@@ -14,6 +14,7 @@ from torch.utils import _python_dispatch
 
 from husk._native import native
 from husk._trace.assignments import before_requires_grad
+from husk._trace.effects import EffectWatcher
 from husk._trace.patches import patched
 from husk._trace.scope import is_watched
 from husk._trace.values import Values
@@ -45,19 +46,22 @@ _FUNCTIONS: dict[Any, str] = {
     threading.Thread.start: "starts a thread",
     concurrent.futures.ThreadPoolExecutor.submit: "hands work to another thread",
 }
+_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 _REASONS = {id(inspect.unwrap(f).__code__): reason for f, reason in _FUNCTIONS.items()}
 
 
 class EscapeWatcher:
     def __init__(self, values: Values) -> None:
         self._values, self._recorder = values, values.recorder
+        self._effects = EffectWatcher(values)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         names = (*_READS, *_METHODS, *_CONVERSIONS, "requires_grad_", "storage_offset")
         members: dict[str, Any] = {n: self._checked(n) for n in names if hasattr(torch.Tensor, n)}
-        with patched(torch.Tensor, {**members, "__new__": staticmethod(_construct)}):
-            watcher = native.CallWatcher(self._on_call)
+        members["__new__"] = staticmethod(_construct)
+        with patched(torch.Tensor, members), self._values.scope.watching_modules(self._recorder):
+            watcher = native.CallWatcher(self._on_call, self._effects.on_builtin)
             try:
                 yield
             finally:
@@ -66,10 +70,13 @@ class EscapeWatcher:
     def _on_call(self, frame: types.FrameType) -> bool:
         """Returns whether further calls of this code are of no interest."""
         code, recorder = frame.f_code, self._recorder
+        if self._effects.on_code(frame):
+            return False
         reason = _REASONS.get(id(code))
+        recorder.runs_backward |= code is _BACKWARD
         if recorder.refusal or not (reason or is_watched(code)):
             return True
-        if not recorder.is_recording or self._is_importing(frame):
+        if not recorder.is_recording or recorder.is_aside(frame):
             return False
         if reason:
             recorder.refuse(f"the program {reason}")
@@ -78,14 +85,6 @@ class EscapeWatcher:
             self._values.scope.enter(code, frame.f_globals)
             self._values.scope.check()
         return True
-
-    def _is_importing(self, frame: types.FrameType | None) -> bool:
-        """What an import does happens once, in eager too."""
-        while frame and frame is not self._recorder.boundary:
-            if frame.f_code.co_filename.startswith("<frozen importlib"):
-                return True
-            frame = frame.f_back
-        return False
 
     def _checked(self, name: str) -> Callable[..., Any]:
         original = getattr(torch.Tensor, name)

@@ -12,6 +12,8 @@ from husk._trace.tensors import has_plain_layout
 
 #: The name under which `collect` files the list of the arguments.
 ARGUMENTS = ""
+#: Husk itself sets this member of `Module`, to something that no trace notices.
+_REGIONS = Key("attribute", "_compiled_call_impl")
 _METHOD_ORDER = Key("slot", vars(type)["__mro__"])
 
 #: Its key, its literal, and the name of the node that it holds or one of the guard's constants.
@@ -50,7 +52,9 @@ def _check_entries(node: Node, is_loose: bool) -> list[Entry]:
     for key, value in node.entries.items():
         if child := node.children.get(key):
             entries.append((key, None, child.symbol))
-        elif is_loose and type(value) in (int, float):
+        elif (is_loose and type(value) in (int, float)) or (
+            node.value is torch.nn.Module and key == _REGIONS
+        ):
             entries.append((key, None, native.ANY))
         else:
             entries.append((key, value, native.LITERAL))

@@ -11,7 +11,7 @@ from husk._trace.collectives import is_collective
 from husk._trace.facts import check_tensor
 from husk._trace.schemas import Invocation
 from husk._trace.snapshot import PLAIN
-from husk._trace.tensors import find_tensors, leaves, shares_storage
+from husk._trace.tensors import find_tensors, is_index_vector, leaves, shares_storage
 from husk._trace.values import Values
 from husk.errors import UnsupportedError
 
@@ -93,6 +93,7 @@ class OperatorCall:
             return  # A question about metadata, which the guards cover.
         types = [syntax.tensor_type(result) for result in results]
         values.recorder.gpus.update(result.device for result in results if result.is_cuda)
+        values.recorder.has_index_vectors |= any(map(is_index_vector, results))
         for result in results:
             self._follow_storage(result)
 

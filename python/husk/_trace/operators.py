@@ -1,9 +1,10 @@
 """Watches the operators that reach the dispatcher, and the handlers that they go to."""
 
+import collections
 import contextlib
 import functools
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +43,8 @@ class OperatorWatcher(TorchDispatchMode):
         self._graph_task = torch._C._current_graph_task_id()
         #: The instructions of the user's code that have run an operator.
         self.sites: set[tuple[types.CodeType, int]] = set()
+        #: For each of those and an operator, its plain numbers in each call, and None for the rest.
+        self.numbers: dict[Hashable, set[tuple[Any, ...]]] = collections.defaultdict(set)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -132,6 +135,8 @@ class OperatorWatcher(TorchDispatchMode):
         recorder, call = self._recorder, None
         if frame := places.find_frame(recorder.boundary):
             self.sites.add((frame.f_code, frame.f_lasti))
+            numbers = tuple(a if type(a) in (bool, int, float) and a == a else None for a in args)
+            self.numbers[frame.f_code, frame.f_lasti, func].add(numbers)
         if recorder.is_recording:
             with recorder.paused():
                 if func is aten.lift_fresh.default:

@@ -32,10 +32,10 @@ class _Turn:
         return self.thread == threading.get_ident()
 
     @contextlib.contextmanager
-    def taken(self) -> Iterator[bool]:
+    def taken(self, waits: bool = True) -> Iterator[bool]:
         """Waits for the turn. Gives False, without it, if that might never end."""
-        while not self._lock.acquire(timeout=0.02):
-            if self.is_abandoned:
+        while not self._lock.acquire(timeout=0.02 * waits):
+            if self.is_abandoned or not waits:
                 yield False
                 return
         # A trace makes many objects, and each full collection would walk all of PyTorch's too.

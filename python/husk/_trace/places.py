@@ -3,7 +3,7 @@
 import sys
 import types
 
-from husk._libraries import is_users
+from husk._libraries import is_helper, is_users
 
 Place = tuple[str, int]
 
@@ -26,6 +26,14 @@ def find_place(boundary: types.FrameType | None = None) -> Place | None:
 def is_called_by_user() -> bool:
     """Whether the function that asks was called by the user's code itself."""
     return is_users(sys._getframe(2).f_code.co_filename)
+
+
+def is_called_for_user() -> bool:
+    """The same, or by Python's own library on that code's behalf."""
+    frame: types.FrameType | None = sys._getframe(2)
+    while frame and is_helper(frame.f_code.co_filename):
+        frame = frame.f_back
+    return bool(frame and is_users(frame.f_code.co_filename))
 
 
 def spell(place: Place) -> str:

@@ -1,15 +1,22 @@
 """Guards on the mutable objects that have no entries, such as NumPy arrays."""
 
-import array
+import contextlib
 import contextvars
 import dataclasses
 import functools
+import gc
+import itertools
+import operator
+import pickle
 import sys
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
-from husk._objects import is_a
+from husk._objects import Opaque, is_a, native_base
+from husk._trace import purity
+from husk._trace.literals import BY_VALUE
 
 
 @dataclasses.dataclass
@@ -38,15 +45,77 @@ def _read_identities(value: Any) -> object:
     return [(name, id(held), held) for name, held in (_list_contents(value) or {}).items()]
 
 
+def is_known(value: object) -> bool:
+    """Whether the methods of `value` are judged one by one, or its class has only pure ones."""
+    return (
+        is_a(value, Opaque)
+        or purity.is_known_class(native_base(type(value)))
+        or (
+            type(value).__name__ == "cython_function_or_method"
+            and str(getattr(value, "__module__", "")).startswith("numpy")
+        )
+    )
+
+
+def _read_fields(value: Any, fields: list[Any]) -> object:
+    found = []
+    for field in fields:
+        with contextlib.suppress(Exception):  # A closed file has no name, say.
+            held = field(value)
+            found.append(held if type(held) in BY_VALUE else None)
+    return found
+
+
+def _list_fields(cls: type) -> list[Any]:
+    """What code can read of an object that is written in C, without calling a method."""
+    kinds = types.GetSetDescriptorType, types.MemberDescriptorType
+    members = (
+        member for base in cls.__mro__ for name, member in vars(base).items() if name[0] != "_"
+    )
+    return [member.__get__ for member in members if type(member) in kinds] + [len] * hasattr(
+        cls, "__len__"
+    )
+
+
+def _has_buffer(value: Any) -> bool:
+    try:
+        memoryview(value).release()
+    except (TypeError, ValueError):
+        return False
+    return type(value).__hash__ is None or not is_known(value) or type(value) is memoryview
+
+
 def make_probe(value: Any, path: str) -> Probe | None:
-    numpy = sys.modules.get("numpy")
+    numpy, random = sys.modules.get("numpy"), sys.modules.get("numpy.random")
     read: Callable[[], object]
     if numpy and is_a(value, numpy.ndarray):
         read = lambda: (value.shape, value.dtype, value.tobytes())  # noqa: E731
-    elif is_a(value, (bytearray, array.array)):
-        read = functools.partial(bytes, value)
+    elif random and is_a(value, random.RandomState):
+        read = lambda: pickle.dumps(value.get_state(legacy=False))  # noqa: E731
+    elif random and is_a(value, random.Generator):
+        read = lambda: pickle.dumps(value.bit_generator.state)  # noqa: E731
+    elif _has_buffer(value):
+        read = functools.partial(_read_fields, value, [lambda own: memoryview(own).tobytes()])
     elif _list_contents(value) is not None:
         read = functools.partial(_read_identities, value)
+    elif not is_known(value) and (fields := _list_fields(type(value))):
+        read = functools.partial(_read_fields, value, fields)
     else:
         return None
     return Probe(path, read, read())
+
+
+def make_cache_probe(cache: Any, path: str) -> Probe | None:
+    """Holds while a `functools.cache` still has all that it has now."""
+    # Its own dictionary is the last that it shows, and the one with its results comes before.
+    entries = [held for held in gc.get_referents(cache) if type(held) is dict][-2]
+    kept = [*entries, *entries.values()]
+
+    def read() -> bool:
+        count = len(kept) // 2
+        now = itertools.chain(
+            itertools.islice(entries, count), itertools.islice(entries.values(), count)
+        )
+        return len(entries) >= count and all(map(operator.is_, kept, now))
+
+    return Probe(path, read, True) if kept else None

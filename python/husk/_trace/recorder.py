@@ -1,6 +1,7 @@
 """Collects the ops of a trace, and knows when the running code is being recorded."""
 
 import contextlib
+import logging
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from husk._trace.ir import Body, Op, Parts, Value
 from husk._trace.patches import TURN
 from husk._trace.questions import Question
 from husk.errors import UnsupportedError
+
+_LOGGING = logging.Logger.handle.__code__
 
 
 class Recorder:
@@ -31,6 +34,10 @@ class Recorder:
         self.is_paused = False
         #: The first refusal. It counts even if the user's code catches it.
         self.refusal: UnsupportedError | None = None
+        #: Whether it is for an effect, which may be one that happens only once.
+        self.may_pass = False
+        #: Whether effects are let through, so that those which happen only once are over.
+        self.allows_effects = False
         self.on_refusal: Callable[[], None] = lambda: None
         #: Whether running the program too would repeat something that the call has done.
         self.has_effects = False
@@ -40,6 +47,10 @@ class Recorder:
         self.hidden_gradient: str | None = None
         #: Whether the program depends on where a tensor starts in its storage.
         self.uses_offsets = False
+        #: Whether the function itself has started a backward pass.
+        self.runs_backward = False
+        #: Whether an operator has given a tensor that could stand for sizes.
+        self.has_index_vectors = False
         #: Those that its operators have given results on.
         self.gpus: set[torch.device] = set()
         self.questions: dict[Question, None] = {}
@@ -82,6 +93,25 @@ class Recorder:
     def refuse(self, reason: str) -> None:
         self.give_up(reason)
         self.check()
+
+    def note_effect(self, reason: str, stops: bool = True) -> None:
+        """Call this before the effect. A trace that is to be undone ends there, if it `stops`."""
+        if self.allows_effects or self.refusal:
+            return
+        self.may_pass = True
+        self.give_up(reason)
+        if stops:
+            self.check()
+
+    def is_aside(self, frame: types.FrameType | None) -> bool:
+        """Whether `frame` is part of an import, which happens once in eager too; or handles a log
+        record, which is PyTorch's own, since one of the program's would have ended the trace."""
+        while frame and frame is not self.boundary:
+            code = frame.f_code
+            if code is _LOGGING or code.co_filename.startswith("<frozen importlib"):
+                return True
+            frame = frame.f_back
+        return False
 
     def need_backward(self, reason: str) -> None:
         """From here on the trace is of use only with its backward pass."""

@@ -3,29 +3,41 @@
 Only the code that runs can read them, so each is added just before its code first does.
 """
 
+import builtins
 import collections
+import contextlib
 import dis
+import enum
 import functools
 import gc
+import importlib
 import io
+import itertools
+import logging
 import os
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from husk._libraries import is_users, is_users_module
 from husk._objects import NAMES, Opaque, instance_dict, is_a, is_literal
-from husk._trace import probes
+from husk._trace import probes, purity
 from husk._trace.literals import BY_VALUE
+from husk._trace.places import is_called_by_user
+from husk._trace.recorder import Recorder
 from husk._trace.snapshot import Snapshot
 from husk.errors import UnsupportedError
 
-# Its globals hold the hooks of all modules, and the functions that people patch.
-_TORCH_NN = os.path.dirname(torch.nn.__file__) + os.sep
+# Their globals hold the hooks of all modules, the functions that people patch, and settings.
+_WATCHED = tuple(
+    os.path.dirname(part.__file__ or "") + os.sep for part in (torch.nn, torch.backends)
+)
+#: These call the functions that they are given from C, where no profile function sees it.
+_CALLERS = frozenset(["map", "filter", "iter", "starmap", "reduce", "partial", "defaultdict"])
 _WRAPPERS = {
     property: ("fget", "fset", "fdel"),
     classmethod: ("__func__",),
@@ -54,11 +66,16 @@ class _Names(NamedTuple):
     #: Strings that may be given to `getattr` or `hasattr`.
     optional: frozenset[str]
     imports: tuple[str, ...]
+    #: The globals that may be handed to C, to be called there.
+    handed: tuple[str, ...]
 
 
 @functools.lru_cache(4096)
 def _find_names(code: types.CodeType) -> _Names:
-    ops = [(op.opname, op.argval) for op in dis.get_instructions(code) if op.opcode in dis.hasname]
+    named = [op for op in dis.get_instructions(code) if op.opcode in dis.hasname]
+    ops = [(op.opname, op.argval) for op in named]
+    # The last bit of the operand says that the global is called.
+    handed = (op.argval for op in named if op.opname == "LOAD_GLOBAL" and not (op.arg or 0) & 1)
     own = tuple(dict.fromkeys(name for op, name in ops if op.endswith("_GLOBAL")))
     strings = [c for c in code.co_consts if type(c) is str and c.isidentifier()]
     return _Names(
@@ -66,11 +83,12 @@ def _find_names(code: types.CodeType) -> _Names:
         frozenset(name for op, name in ops if not op.endswith("_GLOBAL")),
         frozenset(strings if "getattr" in own or "hasattr" in own else ()),
         tuple(name for op, name in ops if op == "IMPORT_NAME"),
+        () if _CALLERS.isdisjoint(code.co_names) else tuple(handed),
     )
 
 
 def is_watched(code: types.CodeType) -> bool:
-    return is_users(code.co_filename) or code.co_filename.startswith(_TORCH_NN)
+    return is_users(code.co_filename) or code.co_filename.startswith(_WATCHED)
 
 
 class Scope:
@@ -85,11 +103,15 @@ class Scope:
         #: Whether some code names `FakeTensor`, and so knows that it may be traced.
         self.expects_fakes = False
         self._optional: set[str] = set()
-        self._modules: list[types.ModuleType] = []
+        #: Modules, and other objects that count by identity and by the attributes that are named.
+        self._modules: list[Any] = []
+        self._spy: type | None = None
+        self._probed: set[str] = set()
         self._entered: set[int] = set()
         self._unopened: dict[int, list[tuple[Any, str]]] = collections.defaultdict(list)
         self._seen: dict[int, Any] = {}
         self._cached: dict[int, Any] = {}
+        self._caches: list[tuple[Any, str]] = []
 
     def enter(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         """Call this before `code` runs."""
@@ -101,6 +123,8 @@ class Scope:
         for function, path in self._unopened.pop(id(code), ()):
             self._snapshot.capture(function, path)
 
+        for name in names.handed:
+            self._note_handed(namespace.get(name, vars(builtins).get(name)), name)
         self.expects_fakes |= not {"FakeTensor", "is_fake"}.isdisjoint(code.co_names)
         attributes, optional = names.attributes - self.attributes, names.optional - self._optional
         self.attributes |= attributes
@@ -116,6 +140,48 @@ class Scope:
         """Enters a function that is sure to run, so that its state can be made symbolic."""
         if is_users(function.__code__.co_filename):
             self.enter(function.__code__, function.__globals__)
+
+    def probe(self, path: str, read: Callable[[], object]) -> None:
+        """Guards what `read` gives now, unless something called `path` is guarded already."""
+        if path not in self._probed:
+            self._probed.add(path)
+            self.probes.append(probes.Probe(path, read, read()))
+
+    def probe_caches(self) -> None:
+        """Call this last, since the program may fill them."""
+        self.probes += filter(None, itertools.starmap(probes.make_cache_probe, self._caches))
+
+    @contextlib.contextmanager
+    def watching_modules(self, recorder: Recorder) -> Iterator[None]:
+        """Meanwhile the user's modules report each read, as the name in one may be computed."""
+
+        def getattribute(module: types.ModuleType, name: str) -> Any:
+            if recorder.is_recording and is_called_by_user():
+                with recorder.paused():
+                    namespace = instance_dict(module)
+                    names = (
+                        [n for n in namespace if n[:2] != "__"] if name == "__dict__" else [name]
+                    )
+                    if name == "__dict__" or name[:2] != "__":
+                        self._snapshot.watch(namespace, names, str(namespace.get("__name__")), True)
+            return types.ModuleType.__getattribute__(module, name)
+
+        self._spy = type(
+            "module", (types.ModuleType,), {"__getattribute__": getattribute, "__slots__": ()}
+        )
+        try:
+            for module in self._modules:
+                self._spy_on(module)
+            yield
+        finally:
+            for module in self._modules:
+                if type(module) is self._spy:
+                    module.__class__ = types.ModuleType
+            self._spy = None
+
+    def _spy_on(self, module: Any) -> None:
+        if self._spy and type(module) is types.ModuleType and is_users_module(module.__name__):
+            module.__class__ = self._spy
 
     def check(self) -> None:
         if self._obstacle:
@@ -140,18 +206,20 @@ class Scope:
         return cls in BY_VALUE or issubclass(cls, _LASTING) or is_number or id(value) in self._seen
 
     def release(self) -> None:
-        for held in (self._seen, self._cached, self._unopened):
+        for held in (self._seen, self._cached, self._caches, self._unopened):
             held.clear()
 
     def _watch_module(
         self,
-        module: types.ModuleType,
+        module: Any,
         attributes: set[str] | frozenset[str],
         optional: set[str] | frozenset[str],
     ) -> None:
         namespace = instance_dict(module)
-        name = namespace.get("__name__")
+        name = namespace.get("__name__", type(module).__module__)
         is_own = is_users_module(name)
+        if name == "numpy" and "random" in attributes:
+            importlib.import_module("numpy.random")  # It comes on first use, and has state.
         names = {n for n in attributes if n in namespace} | (optional if is_own else set())
         if names:
             self._snapshot.watch(namespace, sorted(names), str(name), is_own)
@@ -164,13 +232,20 @@ class Scope:
         self._seen[id(value)] = value
         if cls is types.FunctionType:
             self._note_function(value, path)
-        elif issubclass(cls, types.ModuleType):
+        elif issubclass(cls, (types.ModuleType, logging.Logger)) or (
+            issubclass(cls, enum.Enum) and is_users_module(cls.__module__)
+        ):
             self._modules.append(value)
+            self._spy_on(value)
             self._watch_module(value, set(self.attributes), set(self._optional))
         elif issubclass(cls, type):
             if is_users_module(value.__module__):
                 self._snapshot.add_class(value)
         elif not is_literal(value):
+            if cls is functools.partial:
+                self._note_handed(value.func, path)
+            elif cls is types.MethodType and is_literal(value.__self__):
+                self._note(value.__self__, path)
             # A key of a dictionary, or a descriptor. As an argument it keeps its identity.
             if not self._snapshot.find(value) and (
                 is_a(value, (torch.Tensor, tuple))
@@ -192,12 +267,22 @@ class Scope:
         else:
             self._unopened[id(code)].append((function, path))
 
+    def _note_handed(self, value: Any, path: str) -> None:
+        if (
+            type(value) is types.BuiltinFunctionType
+            and purity.judge(value) is not purity.Verdict.PURE
+        ):
+            self._obstacle = f"{path} may call {purity.describe(value)}, which a replay would not"
+
     def _note_opaque(self, value: Any, path: str) -> None:
         if probe := probes.make_probe(value, path):
             self.probes.append(probe)
         elif hasattr(type(value), "__next__") and not is_a(value, io.IOBase):
             self._obstacle = f"{path} is an iterator, whose position can't be guarded"
+        elif callable(value) and not (is_a(value, _LASTING) or probes.is_known(value)):
+            self._obstacle = f"{path} is written in C, and may do what a replay would not"
         if type(value) is _CACHE:
+            self._caches.append((value, path))
             self._cached.update((id(held), held) for held in _walk_cache(value))
         for held in _find_held(value):
             self._follow(held, path)

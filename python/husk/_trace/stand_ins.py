@@ -1,15 +1,11 @@
 """Puts fake tensors and symbolic integers in the place of what may change between calls."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from husk._objects import make_tuple, write_entries
 from husk._trace.dynamic import Dynamic, FreeDims
-from husk._trace.patches import TURN, patched
-from husk._trace.places import is_called_by_user
 from husk._trace.snapshot import Node, Snapshot
 from husk._trace.symbols import Symbols
 from husk._trace.tensors import has_dispatch, is_wrapper
@@ -62,30 +58,3 @@ def _make_tensor(node: Node, free: FreeDims, symbols: Symbols) -> Any:
     return torch.Tensor._make_wrapper_subclass(
         type(tensor), sizes, strides, dtype=tensor.dtype, device=tensor.device
     )
-
-
-@contextlib.contextmanager
-def disguised() -> Iterator[None]:
-    """Lets the user's `isinstance` and `str` treat a symbolic number as the real one."""
-
-    def disguise(symbolic: Any, plain: type) -> dict[str, Any]:
-        show = symbolic.__repr__
-
-        def getattribute(number: Any, name: str) -> Any:
-            if name == "__class__" and TURN.is_mine and is_called_by_user():
-                return plain
-            return object.__getattribute__(number, name)
-
-        def represent(number: Any) -> Any:
-            return repr(plain(number)) if TURN.is_mine and is_called_by_user() else show(number)
-
-        return {"__getattribute__": getattribute, "__repr__": represent}
-
-    with contextlib.ExitStack() as stack:
-        for symbolic, plain in (
-            (torch.SymInt, int),
-            (torch.SymFloat, float),
-            (torch.SymBool, bool),
-        ):
-            stack.enter_context(patched(symbolic, disguise(symbolic, plain)))
-        yield

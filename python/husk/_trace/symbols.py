@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy import functions
 
-from husk._objects import copy_bits
+from husk._objects import SYMBOLIC, copy_bits, is_a
 from husk._trace import syntax
 from husk._trace.dynamic import FreeDims
 from husk._trace.ir import Value
@@ -143,6 +143,15 @@ class Symbols:
             self._emit_assume(same, f"{name} == {self._spell(expr)}")
         for guard in self._shapes.guards:
             self._assume(guard.expr)
+
+    def fix(self, number: Any) -> Any:
+        """The value that Python has computed for `number`. The program then holds for it alone."""
+        if not is_a(number, SYMBOLIC):
+            return number
+        value = number.node.hint
+        for symbol in sorted(number.node.expr.free_symbols, key=str):
+            self._shapes.evaluate_expr(sympy.Eq(symbol, self._hints[symbol]))
+        return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)](value)
 
     def value_of(self, number: Any) -> Value:
         value = self._lower(number.node.expr)

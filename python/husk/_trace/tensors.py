@@ -33,6 +33,10 @@ def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined,no-any-return]
 
 
+def is_index_vector(tensor: torch.Tensor) -> bool:
+    return tensor.dtype == torch.int64 and tensor.dim() <= 1
+
+
 def has_plain_layout(tensor: torch.Tensor) -> bool:
     return (
         not (native.has_custom_layout(tensor) or tensor.is_nested)

@@ -73,6 +73,10 @@ class Trace:
     questions: list[Question] = dataclasses.field(default_factory=list)
     #: Why there is no text: an `UnsupportedError`, or what the function raised.
     failure: Exception | None = None
+    #: Whether that is an effect, which may be one that happens only once.
+    may_pass: bool = False
+    #: Whether the function has started a backward pass of its own.
+    runs_backward: bool = False
     #: Why sizes that were to be symbolic are not.
     specialized: str | None = None
     #: False if any of its tensors is fake.
@@ -82,6 +86,8 @@ class Trace:
     #: Where the user's code ran ops, and whether it knew that tensors might be fake.
     sites: frozenset[Hashable] = frozenset()
     expects_fakes: bool = False
+    #: The plain numbers that the operators got there.
+    numbers: dict[Hashable, set[tuple[Any, ...]]] = dataclasses.field(default_factory=dict)
     #: Whether it depends on where in their storages its tensors start.
     uses_offsets: bool = False
     #: Set if the text has a backward pass. Otherwise why not, if one would have been of use.
@@ -119,10 +125,16 @@ def trace(target: Target, arguments: list[Any], policy: Policy | None, is_live: 
     return fixed
 
 
+def rehearse(target: Target, arguments: list[Any]) -> None:
+    """Lets the function have its effects outside of Python's objects, and undoes the rest."""
+    _Attempt(target, arguments, allows_effects=True).run(Dynamic(), is_live=False)
+
+
 class _Attempt:
-    def __init__(self, target: Target, arguments: list[Any]) -> None:
+    def __init__(self, target: Target, arguments: list[Any], allows_effects: bool = False) -> None:
         self._target, self._count = target, len(arguments)
         self._recorder = Recorder(target.place, target.traces_backward)
+        self._recorder.allows_effects = allows_effects
         values = self._values = Values(self._recorder)
         self._executor = Executor(values, target.is_for_gpu)
         self._operators = OperatorWatcher(values, self._executor)
@@ -201,9 +213,9 @@ class _Attempt:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._target.context(lambda to: setattr(recorder, "place", to)))
             if values.symbols:
-                from husk._trace.stand_ins import disguised
+                from husk._trace.numbers import disguised
 
-                stack.enter_context(disguised())
+                stack.enter_context(disguised(values.symbols))
                 stack.enter_context(values.symbols.decomposing())
                 stack.enter_context(making_shells(values.symbols, recorder))
             stack.enter_context(TURN.running())
@@ -277,6 +289,7 @@ class _Attempt:
                 raise UnsupportedError(
                     f"the program changes {changed.path}, which a replay could not"
                 )
+            values.scope.probe_caches()
             if values.symbols:
                 stood_in = (
                     n.value for n in values.snapshot.nodes if is_a(n.stand_in, torch.Tensor)
@@ -314,7 +327,14 @@ class _Attempt:
         captured = list(snapshot.root.entries.values())[self._count :]
         if failure:
             # Running eagerly is right for any sizes, so the guard leaves them all free.
-            return Trace(facts.collect(snapshot, is_loose=True), captured, failure=failure)
+            loose = facts.collect(snapshot, is_loose=True)
+            return Trace(
+                loose,
+                captured,
+                failure=failure,
+                may_pass=recorder.may_pass,
+                runs_backward=recorder.runs_backward,
+            )
         return Trace(
             facts.collect(snapshot, recorder.uses_offsets),
             captured,
@@ -326,6 +346,7 @@ class _Attempt:
             has_data=self._has_data(),
             gpus=frozenset(recorder.gpus),
             sites=frozenset(self._operators.sites),
+            numbers=self._operators.numbers,
             expects_fakes=values.scope.expects_fakes,
             uses_offsets=recorder.uses_offsets,
             differentiation=self._differentiation,

@@ -1,0 +1,63 @@
+"""Runs a function that can't be traced, and then undoes what it has done to objects and tensors."""
+
+import contextlib
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from husk._native import native
+from husk._trace import syntax
+from husk._trace.patches import TURN
+from husk._trace.schemas import Invocation
+from husk._trace.scope import Scope, is_watched
+from husk._trace.snapshot import PLAIN, Snapshot
+from husk._trace.storages import Storages
+from husk._trace.tensors import find_tensors
+
+
+class _Backups(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages = Storages()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(cls not in PLAIN for cls in types):
+            return NotImplemented  # Its handler goes first, and comes back with plain tensors.
+        call = Invocation.bind(func, args, kwargs or {})
+        with torch._C.DisableTorchFunction():
+            for parameter in filter(call.is_written, func._schema.arguments):
+                for tensor in find_tensors(call.arguments[parameter.name]):
+                    self.storages.back_up(tensor)
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def undone(arguments: list[Any], labels: list[str]) -> Iterator[Snapshot]:
+    """Gives what the function can reach. The caller must have the `TURN`."""
+    snapshot, backups = Snapshot(syntax.Names()), _Backups()
+    scope = Scope(snapshot)
+
+    def enter(frame: types.FrameType) -> bool:
+        if is_watched(frame.f_code):
+            with torch._C.DisableTorchFunction():
+                scope.enter(frame.f_code, frame.f_globals)
+        return True
+
+    with torch._C.DisableTorchFunction():
+        snapshot.add_arguments(arguments, labels)
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    watcher = native.CallWatcher(enter, lambda frame, function: True)
+    try:
+        with TURN.running(), torch.random.fork_rng(gpus), backups:
+            TURN.is_abandoned = True
+            yield snapshot
+    finally:
+        watcher.stop()
+        with torch._C.DisableTorchFunction():
+            snapshot.restore()
+            backups.storages.restore()
+        snapshot.release()
+        scope.release()
