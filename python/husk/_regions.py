@@ -147,7 +147,7 @@ class Regions(Receiver):
     def call_product(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch._C.DisableTorchFunction():
             weights = filter(is_quantized, (*args, *kwargs.values()))
-            key: Hashable = function, *((type(weight), weight.shape) for weight in weights)
+            key: Any = function, *((type(weight), weight.shape) for weight in weights)
         if key not in self._regions:
             self._regions[key] = self._compile_region(function)
         return self._regions[key](list_arguments(function, args, kwargs))

@@ -5,22 +5,25 @@ import dataclasses
 import functools
 import operator
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
+from torch._dynamo.exc import SkipFrame
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils.checkpoint import checkpoint
 
+from husk import _dynamo
 from husk._compiled import Compiled
 from husk._libraries import is_users
 from husk._objects import Key
 from husk._options import Options
 from husk._trace import Dynamic, FreeDims, Policy, Snapshot, Target
 from husk._trace.patches import TURN, patched
-from husk._trace.places import Place
-from husk.errors import HuskError
+from husk._trace.places import Place, spell
+from husk.errors import HuskError, HuskWarning
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _NOWHERE = ("<torch.compile>", 0)
@@ -45,6 +48,12 @@ def compile_graph(
         return functools.partial(_raise, error)
     parsed = dataclasses.replace(parsed, captures=mode in ("reduce-overhead", "max-autotune"))
 
+    place = next(filter(None, map(_find_place, graph.graph.nodes)), _NOWHERE)
+    if frame := _dynamo.find_frame():
+        _dynamo.guard_hooks(frame)
+        if misread := _dynamo.find_misreading(frame, graph):
+            _decline(f"{spell(place)}: Dynamo may misread {misread}", frame.one_graph)
+
     inputs = graph.graph.find_nodes(op="placeholder")
     examples = [node.meta.get("example_value") for node in inputs]
     tensors = {
@@ -61,13 +70,24 @@ def compile_graph(
     target = Target(
         lambda arguments: graph(*arguments[: len(inputs)]),
         lambda arguments: [*(node.name for node in inputs), "the graph's constants"],
-        next(filter(None, map(_find_place, graph.graph.nodes)), _NOWHERE),
+        place,
         lambda arguments: fx.Interpreter(graph).run(*arguments),
         _interpreting,
     )
     compiled = Compiled(target, _DynamosChoice(tensors, integers), parsed)
     constants = _find_constants(graph)
     return lambda *arguments: compiled([*arguments, constants])
+
+
+def _decline(reason: str, needs_graph: bool) -> None:
+    outcome = (
+        "fullgraph=True keeps its reading" if needs_graph else "running through PyTorch instead"
+    )
+    warnings.warn(
+        f"husk: {reason}; {outcome}. husk.jit compiles it exactly", HuskWarning, stacklevel=2
+    )
+    if not needs_graph:
+        raise SkipFrame(reason)
 
 
 class _DynamosChoice(Policy):

@@ -162,3 +162,22 @@ def test_several_threads():
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         for x, result in zip(inputs, pool.map(program, inputs), strict=True):
             assert_accurate(result, layer, x)
+
+
+def test_a_hook_that_is_added_later():
+    model, x = nn.Sequential(quantized_linear()), torch.randn(1, 256)
+    fast = torch.compile(model, backend="husk")
+    fast(x)
+    with model[0].register_forward_hook(lambda module, args, y: y + 100):
+        assert_close(fast(x), model(x))
+    assert_close(fast(x), model(x))
+
+
+def test_a_frame_that_dynamo_would_misread_is_declined():
+    class Pairs(torch.Tensor):
+        def __len__(self):
+            return self.shape[0] // 2
+
+    fast = torch.compile(lambda x: x * len(x), backend="husk")
+    with pytest.warns(husk.HuskWarning, match=r"misread Pairs\.__len__; running through PyTorch"):
+        assert fast(torch.ones(4).as_subclass(Pairs)).tolist() == [2] * 4

@@ -26,3 +26,10 @@ def test_the_backend_passes_whatever_dynamo_does(tmp_path):
 def test_jit_replays_every_case(tmp_path):
     actual = verdicts(tmp_path, "call:husk.jit", "--require-replay")
     assert {name: verdict for name, verdict in actual.items() if verdict != "ok"} == {}
+
+
+def test_the_backend_declines_the_subclasses_that_dynamo_misreads(tmp_path):
+    actual = verdicts(tmp_path, "compile-breaks:husk")
+    wrong = [name for name, verdict in actual.items() if verdict.lower() == "wrong"]
+    # These two files are about what any program can reach, and not about its subclasses.
+    assert [name for name in wrong if not name.startswith(("reach.", "spellings."))] == []
