@@ -49,7 +49,7 @@ struct Findings {
 
 } // namespace
 
-static bool isInPrivateFileMapping(const void *data) {
+bool isInPrivateFileMapping(const void *data) {
   auto address = reinterpret_cast<uintptr_t>(data);
   std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) {

@@ -12,6 +12,8 @@ namespace husk::runtime {
 /// and has not been frozen. A private mapping of a file is not.
 bool isOutsideMemory(const c10::Storage &storage);
 
+bool isInPrivateFileMapping(const void *data);
+
 } // namespace husk::runtime
 
 #endif // HUSK_LIB_RUNTIME_OUTSIDEMEMORY_H

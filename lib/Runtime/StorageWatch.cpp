@@ -83,9 +83,29 @@ static bool isArmed(c10::StorageImpl *) { return true; }
 
 #else
 
+/// Only memory that is its own deleter's argument can be copy-on-write. That of
+/// a checkpoint is made so, and its former owner kept here.
+static void simplify(c10::StorageImpl *storage) {
+  static auto *mutex = new std::mutex;
+  static auto *owners = new std::unordered_multimap<void *, c10::DataPtr>;
+  auto release = [](void *data) {
+    std::unique_lock lock(*mutex);
+    auto owner = owners->extract(data);
+    lock.unlock(); // It may be the last to hold another storage.
+  };
+  c10::DataPtr &pointer = storage->_mutable_data_ptr_no_checks();
+  c10::DataPtr simple(pointer.get(), pointer.get(), release, pointer.device());
+  std::scoped_lock lock(*mutex);
+  owners->emplace(simple.get(), std::move(pointer));
+  storage->set_data_ptr_noswap(std::move(simple));
+}
+
 /// Older releases of torch have no hook. There a storage is made copy-on-write,
 /// with no other owner, and the first request for a writable pointer ends that.
 static bool arm(c10::StorageImpl *storage) {
+  if (!c10::impl::cow::has_simple_data_ptr(*storage) &&
+      !isCopyOnWrite(storage) && isInPrivateFileMapping(storage->data()))
+    simplify(storage);
   return c10::impl::cow::lazy_clone_storage(*storage).defined();
 }
 

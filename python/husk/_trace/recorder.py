@@ -74,12 +74,13 @@ class Recorder:
     def paused(self) -> Iterator[None]:
         """Like `unwatched`, and an error in the block is a refusal. In a live trace that only ends
         the block, so check `refusal` after it."""
-        is_nested = self.is_paused
+        is_nested, has_begun = self.is_paused, False
         try:
             with self.unwatched():
+                has_begun = True
                 yield
         except Exception as error:
-            if is_nested:
+            if is_nested or not has_begun:  # The stack may be too deep even for that.
                 raise
             is_reason = isinstance(error, UnsupportedError)
             self.refuse(str(error) if is_reason else f"tracing raised {error!r}")

@@ -119,6 +119,20 @@ def test_every_kind_of_write_to_a_weight_is_seen():
             assert_accurate(fast(x), layer, x)
 
 
+@pytest.mark.short
+def test_a_write_to_a_mapped_checkpoint_is_seen(tmp_path):
+    torch.save(torch.ones(64, 256, dtype=torch.int8), tmp_path / "codes")
+    codes, x = torch.load(tmp_path / "codes", mmap=True), randn(3, 256)
+
+    def product(x):
+        return x @ (codes.to(x.device) * 0.5).T
+
+    fast = husk.jit(product)
+    for row in range(3):
+        codes.data[row] = 5
+        assert_close(fast(x), product(x))
+
+
 def test_random_numbers_are_eagers():
     layer, x = make(quantized_linear, dtype=F16), randn(3, 256, dtype=F16)
 
