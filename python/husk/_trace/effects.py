@@ -96,7 +96,7 @@ class EffectWatcher:
     def _guard_setting(self, getter: Any) -> None:
         try:
             is_setting = type(getter()) in _SETTINGS
-        except TypeError:
+        except (TypeError, RuntimeError):
             return  # It takes arguments, and tells about those.
         if is_setting:
             self._values.scope.probe(f"what {purity.describe(getter)} gives", getter)

@@ -60,7 +60,10 @@ class EscapeWatcher:
         names = (*_READS, *_METHODS, *_CONVERSIONS, "requires_grad_", "storage_offset")
         members: dict[str, Any] = {n: self._checked(n) for n in names if hasattr(torch.Tensor, n)}
         members["__new__"] = staticmethod(_construct)
-        with patched(torch.Tensor, members), self._values.scope.watching_modules(self._recorder):
+        with (
+            patched(torch.Tensor, members),
+            self._values.scope.module_reads.installed(self._recorder),
+        ):
             watcher = native.CallWatcher(self._on_call, self._effects.on_builtin)
             try:
                 yield

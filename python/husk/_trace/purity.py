@@ -52,10 +52,11 @@ _STATEFUL = re.compile(r"(_Cuda|_Xpu)?(Generator|Event|Stream|CUDAGraph)(Base)?"
 #: The settings that a call's guard has anyway, or that only say how operators are dispatched.
 _ACCOUNTED = re.compile(
     r"grad|inference|autocast|default_dtype|torch_function|dispatch|sdp|tracing|functorch|mode$"
+    r"|Capturing"  # A caller's CUDA graph takes the replay as it is.
     r"|anomaly|multithreading|view_replay|_tls|fwd|_set_(conj|neg)$|^is_(floating|complex|conj|neg)"
 )
-_GETTER = re.compile(r"_?(cuda_)?(get|is)[_A-Z]|_cuda_(memory|mem)")
-_SETTER = re.compile(r"_?(cuda_)?set[_A-Z]|_cuda_(reset|emptyCache)")
+_GETTER = re.compile(r"_?(cuda_)?(get|is)[_A-Z]")
+_SETTER = re.compile(r"_?(cuda_)?set[_A-Z]|_cuda_(reset|emptyCache|mem)")
 
 
 def _name_package(module: object) -> str:

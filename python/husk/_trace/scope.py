@@ -5,7 +5,6 @@ Only the code that runs can read them, so each is added just before its code fir
 
 import builtins
 import collections
-import contextlib
 import dis
 import enum
 import functools
@@ -27,8 +26,7 @@ from husk._libraries import is_users, is_users_module
 from husk._objects import NAMES, Opaque, instance_dict, is_a, is_literal
 from husk._trace import probes, purity
 from husk._trace.literals import BY_VALUE
-from husk._trace.places import is_called_by_user
-from husk._trace.recorder import Recorder
+from husk._trace.module_reads import ModuleReads
 from husk._trace.snapshot import Snapshot
 from husk.errors import UnsupportedError
 
@@ -105,7 +103,7 @@ class Scope:
         self._optional: set[str] = set()
         #: Modules, and other objects that count by identity and by the attributes that are named.
         self._modules: list[Any] = []
-        self._spy: type | None = None
+        self.module_reads = ModuleReads(snapshot)
         self._probed: set[str] = set()
         self._entered: set[int] = set()
         self._unopened: dict[int, list[tuple[Any, str]]] = collections.defaultdict(list)
@@ -150,38 +148,6 @@ class Scope:
     def probe_caches(self) -> None:
         """Call this last, since the program may fill them."""
         self.probes += filter(None, itertools.starmap(probes.make_cache_probe, self._caches))
-
-    @contextlib.contextmanager
-    def watching_modules(self, recorder: Recorder) -> Iterator[None]:
-        """Meanwhile the user's modules report each read, as the name in one may be computed."""
-
-        def getattribute(module: types.ModuleType, name: str) -> Any:
-            if recorder.is_recording and is_called_by_user():
-                with recorder.paused():
-                    namespace = instance_dict(module)
-                    names = (
-                        [n for n in namespace if n[:2] != "__"] if name == "__dict__" else [name]
-                    )
-                    if name == "__dict__" or name[:2] != "__":
-                        self._snapshot.watch(namespace, names, str(namespace.get("__name__")), True)
-            return types.ModuleType.__getattribute__(module, name)
-
-        self._spy = type(
-            "module", (types.ModuleType,), {"__getattribute__": getattribute, "__slots__": ()}
-        )
-        try:
-            for module in self._modules:
-                self._spy_on(module)
-            yield
-        finally:
-            for module in self._modules:
-                if type(module) is self._spy:
-                    module.__class__ = types.ModuleType
-            self._spy = None
-
-    def _spy_on(self, module: Any) -> None:
-        if self._spy and type(module) is types.ModuleType and is_users_module(module.__name__):
-            module.__class__ = self._spy
 
     def check(self) -> None:
         if self._obstacle:
@@ -236,7 +202,7 @@ class Scope:
             issubclass(cls, enum.Enum) and is_users_module(cls.__module__)
         ):
             self._modules.append(value)
-            self._spy_on(value)
+            self.module_reads.add(value)
             self._watch_module(value, set(self.attributes), set(self._optional))
         elif issubclass(cls, type):
             if is_users_module(value.__module__):
