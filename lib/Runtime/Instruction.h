@@ -70,7 +70,7 @@ Action decodeMapLaunch(const Encoded &encoded, const CodeMapping &code);
 /// `husk.gpu_launch` and `husk.checked_call`.
 Action decodeGPULaunch(const Encoded &encoded, Library &library);
 Action decodeCheckedCall(const Encoded &encoded, Library &library);
-/// The `arith` ops, `husk.extent` and the two `husk.assume` ops.
+/// The `arith` ops, `husk.extent`, `husk.item` and the two `husk.assume` ops.
 Action decodeScalarOp(const Encoded &encoded);
 
 /// Whether a kernel can read `tensor` where it is.

@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include <bit>
+#include <set>
 
 namespace husk::runtime {
 
@@ -73,7 +74,7 @@ static Action binary(const Encoded &encoded, Compute compute) {
 template <typename T>
 static T checkDivisor(T divisor) {
   if (divisor == 0)
-    throw NotApplicable("a size is divided by zero");
+    throw NotApplicable("no number is divided by zero");
   return divisor;
 }
 
@@ -86,6 +87,22 @@ static Action checkedBinary(const Encoded &encoded, Compute overflows) {
       throw NotApplicable("an integer needs more than 64 bits");
     return result;
   });
+}
+
+template <typename T>
+static Action decodeComparison(const Encoded &encoded,
+                               std::string_view relation) {
+  if (relation.ends_with("eq"))
+    return binary<T>(encoded, std::equal_to());
+  if (relation.ends_with("ne"))
+    return binary<T>(encoded, std::not_equal_to());
+  if (relation.ends_with("lt"))
+    return binary<T>(encoded, std::less());
+  if (relation.ends_with("le"))
+    return binary<T>(encoded, std::less_equal());
+  if (relation.ends_with("gt"))
+    return binary<T>(encoded, std::greater());
+  return binary<T>(encoded, std::greater_equal());
 }
 
 static Action decodeArithmetic(const std::string &op, const Encoded &encoded) {
@@ -118,26 +135,25 @@ static Action decodeArithmetic(const std::string &op, const Encoded &encoded) {
     return binary<bool>(encoded, std::not_equal_to());
   if (op == "arith.addf")
     return binary<double>(encoded, std::plus());
+  if (op == "arith.subf")
+    return binary<double>(encoded, std::minus());
   if (op == "arith.mulf")
     return binary<double>(encoded, std::multiplies());
   if (op == "arith.divf")
     return binary<double>(
         encoded, [](double a, double b) { return a / checkDivisor(b); });
-  TORCH_CHECK(op == "arith.cmpi", "the runtime has no instruction ", op);
+  TORCH_CHECK(op == "arith.cmpi" || op == "arith.cmpf",
+              "the runtime has no instruction ", op);
 
-  const Json &predicate = encoded.fields.at("predicate");
-  if (predicate == "eq")
-    return binary<Int>(encoded, std::equal_to());
-  if (predicate == "ne")
-    return binary<Int>(encoded, std::not_equal_to());
-  if (predicate == "slt")
-    return binary<Int>(encoded, std::less());
-  if (predicate == "sle")
-    return binary<Int>(encoded, std::less_equal());
-  if (predicate == "sgt")
-    return binary<Int>(encoded, std::greater());
-  TORCH_CHECK(predicate == "sge", "sizes are compared as signed numbers");
-  return binary<Int>(encoded, std::greater_equal());
+  // These are Python's comparisons: signed, and with a NaN false but for `!=`.
+  static const std::set<std::string> ofIntegers = {"eq",  "ne",  "slt", "sle", "sgt", "sge"},
+                                     ofFloats = {"oeq", "une", "olt", "ole", "ogt", "oge"};
+  std::string predicate = encoded.fields.at("predicate");
+  bool isFloat = op == "arith.cmpf";
+  TORCH_CHECK((isFloat ? ofFloats : ofIntegers).contains(predicate),
+              "the runtime has no comparison ", predicate);
+  return isFloat ? decodeComparison<double>(encoded, predicate)
+                 : decodeComparison<Int>(encoded, predicate);
 }
 
 static bool holds(const at::Tensor &tensor, const c10::IValue &expected) {
@@ -167,6 +183,12 @@ Action decodeScalarOp(const Encoded &encoded) {
             isStride = fields.at("stride").get<bool>()](Frame &frame) {
       const at::Tensor &tensor = frame[in].toTensor();
       frame[out] = isStride ? tensor.stride(dim) : tensor.size(dim);
+    };
+  if (op == "husk.item")
+    return [in, out = encoded.out.at(0)](Frame &frame) {
+      c10::Scalar value = frame[in].toTensor().item();
+      frame[out] = value.isFloatingPoint() ? c10::IValue(value.toDouble())
+                                           : c10::IValue(value.toLong());
     };
   if (op == "husk.assume")
     return

@@ -296,9 +296,10 @@ bool Guard::Matcher::checkNode(const Node &node, Seen &seen) {
     dict = node.cls->tp_dict;
   } else if (Py_TYPE(object) != node.cls) {
     return fail("its class");
-  } else if (node.kind == NodeKind::Integer) {
+  } else if (node.kind == NodeKind::Number) {
     int overflow = 0;
-    PyLong_AsLongLongAndOverflow(object, &overflow);
+    if (PyLong_Check(object))
+      PyLong_AsLongLongAndOverflow(object, &overflow);
     return !overflow || fail("its size, which is over 64 bits");
   } else if (node.kind == NodeKind::Namespace) {
     dict = object;

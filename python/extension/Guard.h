@@ -58,8 +58,8 @@ enum class NodeKind : uint8_t {
   Class,
   /// A dictionary of globals, of which only the listed names matter.
   Namespace,
-  /// Any `int` of 64 bits.
-  Integer
+  /// Any `float`, or any `int` of 64 bits.
+  Number
 };
 
 /// What one object must be.

@@ -21,12 +21,14 @@ static std::vector<c10::IValue> toValues(const py::list &arguments) {
   for (py::handle argument : arguments) {
     if (PyLong_Check(argument.ptr()))
       values.emplace_back(argument.cast<int64_t>());
+    else if (PyFloat_Check(argument.ptr()))
+      values.emplace_back(argument.cast<double>());
     else if (PyType_IsSubtype(
                  Py_TYPE(argument.ptr()),
                  reinterpret_cast<PyTypeObject *>(THPVariableClass)))
       values.emplace_back(THPVariable_Unpack(argument.ptr()));
     else
-      throw py::type_error("a program takes tensors and integers");
+      throw py::type_error("a program takes tensors and numbers");
   }
   return values;
 }
@@ -46,7 +48,7 @@ static py::list toObjects(const std::vector<c10::IValue> &values) {
   return objects;
 }
 
-/// All that a CUDA graph has built in: the integers, sizes and strides among
+/// All that a CUDA graph has built in: the numbers, sizes and strides among
 /// `arguments`, and where each tensor starts. Python's own `data_ptr` would
 /// count as a write.
 static std::pair<py::bytes, std::vector<uintptr_t>>
@@ -54,8 +56,8 @@ locate(const py::list &arguments) {
   std::vector<int64_t> numbers;
   std::vector<uintptr_t> addresses;
   for (const c10::IValue &value : toValues(arguments)) {
-    if (value.isInt()) {
-      numbers.push_back(value.toInt());
+    if (!value.isTensor()) {
+      numbers.push_back(value.isInt() ? value.toInt() : std::bit_cast<int64_t>(value.toDouble()));
       addresses.push_back(0);
       continue;
     }
@@ -131,7 +133,7 @@ static void bindGuards(py::module_ &module) {
       .value("OBJECT", NodeKind::Object)
       .value("CLASS", NodeKind::Class)
       .value("NAMESPACE", NodeKind::Namespace)
-      .value("INTEGER", NodeKind::Integer);
+      .value("NUMBER", NodeKind::Number);
   py::class_<TensorCheck>(module, "TensorCheck")
       .def(py::init<const at::Tensor &, const Dims &, const Dims &, bool>());
 

@@ -62,7 +62,7 @@ class NodeKind:
     OBJECT: NodeKind
     CLASS: NodeKind
     NAMESPACE: NodeKind
-    INTEGER: NodeKind
+    NUMBER: NodeKind
 
 #: For each: its key, its literal, and the number of its node or LITERAL, ANY or ABSENT.
 _Entries = Sequence[tuple[object, object, int]]

@@ -60,6 +60,7 @@ class Compiled:
         self._regions: Regions | None = None
         self._region_options = self._options
         self._can_have_regions, self._has_products = True, False
+        self._is_full = False
 
     def __call__(self, arguments: list[Any]) -> Any:
         if TURN.thread and TURN.is_mine:
@@ -184,8 +185,12 @@ class Compiled:
         if self._entries:
             latest = self._entries[0]
             change = declined.get(latest) or latest.mismatch(ambient, arguments)
-            if len(self._entries) >= MAX_TRACES:
+            if self._is_full or len(self._entries) >= MAX_TRACES:
                 self._open_regions()
+                # A program may run far before it declines, and every later call would pay for that.
+                self._is_full = True
+                if len(declined) > MAX_TRACES // 2:
+                    self._entries = tuple(e for e in self._entries if e not in declined or e is latest)
                 if not any(isinstance(entry, Fallback) for entry in self._entries):
                     self._fall_back(
                         "limit",

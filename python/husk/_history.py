@@ -1,5 +1,7 @@
-"""`husk.jit`'s choice of what to make symbolic: the sizes and integers that it has seen change."""
+"""`husk.jit`'s choice of what to make symbolic: the sizes and numbers that it has seen change."""
 
+import collections
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -7,18 +9,28 @@ import torch
 
 from husk._objects import is_a
 from husk._trace import Dynamic, FreeDims, Policy, Snapshot, Trace
+from husk._trace.readings import Log, list_readings
 from husk._trace.snapshot import Node
 from husk._trace.tensors import has_plain_layout
+
+_LIMITS = {int: 2**62, float: math.inf}
 
 
 class History(Policy):
     def __init__(self) -> None:
         #: By path and by dimension or key: the first value, and whether there has been another.
-        self._first: dict[Hashable, int] = {}
+        self._first: dict[Hashable, float] = {}
         self._varied: set[Hashable] = set()
         #: Where each trace with real tensors ran ops.
         self._routes: set[frozenset[Hashable]] = set()
         self._numbers: dict[Hashable, set[tuple[Any, ...]]] = {}
+        self._made: set[tuple[str, ...]] = set()
+        #: By each place where a number is read: those that the first trace got. Those where later
+        #: ones got others, and what the latest trace read.
+        self._first_readings: dict[Hashable, set[float]] = {}
+        self._varied_readings: set[Hashable] = set()
+        self._readings: Log = {}
+        self._reads_values = self._is_committed = False
         #: The choice being tried, and those that could not be traced.
         self._choice: frozenset[Hashable] = frozenset()
         self._failed: set[frozenset[Hashable]] = set()
@@ -26,10 +38,17 @@ class History(Policy):
         self._has_given_up = False
         self._has_backward = False
 
-    def choose(self, snapshot: Snapshot) -> Dynamic:
-        dynamic, chosen = Dynamic(), set()
+    @property
+    def needs_readings(self) -> bool:  # type: ignore[override]
+        return self._reads_values and not (self._has_given_up or self._is_committed)
 
-        def label(place: Hashable, value: int) -> str | None:
+    def choose(self, snapshot: Snapshot) -> Dynamic:
+        dynamic = Dynamic()
+        if self.needs_readings:
+            dynamic = Dynamic({}, {}, self._readings, frozenset(self._varied_readings))
+        chosen = set(dynamic.free_readings)
+
+        def label(place: Hashable, value: float) -> str | None:
             """Numbers that have changed alike are taken to be equal."""
             if self._first.setdefault(place, value) != value:
                 self._varied.add(place)
@@ -42,12 +61,9 @@ class History(Policy):
             if node.is_class or _is_in_weight(node):
                 continue
             for key, value in node.entries.items():
-                if (
-                    type(value) is int
-                    and abs(value) < 2**62
-                    and (name := label((node.path, key), value))
-                ):
-                    dynamic.integers[node, key] = name
+                is_number = type(value) in (int, float) and abs(value) < _LIMITS[type(value)]
+                if is_number and (name := label((node.path, key, type(value)), value)):
+                    dynamic.numbers[node, key] = name
             if is_a(node.value, torch.Tensor) and has_plain_layout(node.value):
                 sizes = node.value.size()
                 names = {
@@ -64,8 +80,12 @@ class History(Policy):
             self._routes.add(trace.sites)
             for site, numbers in trace.numbers.items():
                 self._numbers.setdefault(site, set()).update(numbers)
+            self._made.add(trace.made)
+            self._note_readings(trace)
             self._has_given_up = trace.failure is not None
             self._has_backward |= trace.differentiation is not None
+        elif trace.lacks_readings and not (self._reads_values or self._is_committed):
+            self._reads_values = True
         elif trace.failure or (trace.undifferentiated and self._has_backward):
             self._failed.add(self._choice)
             return None if trace.failure else trace.undifferentiated
@@ -74,7 +94,19 @@ class History(Policy):
             return "with fake tensors the function takes a way that it has not taken with real ones"
         elif not all(map(self._has_seen, trace.numbers.items())):
             return "with fake tensors an operator gets a number that it has not got with real ones"
+        elif not trace.expects_fakes and not any(_is_among(trace.made, m) for m in self._made):
+            return "with fake tensors the function gives a value that it has not with real ones"
         return None
+
+    def _note_readings(self, trace: Trace) -> None:
+        self._readings, found = trace.readings, collections.defaultdict(set)
+        self._is_committed |= trace.is_committed
+        for key, number in list_readings(trace.readings):
+            found[key].add(number)
+        self._reads_values |= bool(found)
+        self._varied_readings.update(
+            key for key, own in found.items() if self._first_readings.setdefault(key, own) != own
+        )
 
     def _has_seen(self, calls: tuple[Hashable, set[tuple[Any, ...]]]) -> bool:
         def fits(fake: tuple[Any, ...], real: tuple[Any, ...]) -> bool:
@@ -83,6 +115,11 @@ class History(Policy):
         site, fakes = calls
         reals = self._numbers.get(site)
         return not reals or all(any(fits(fake, real) for real in reals) for fake in fakes - reals)
+
+
+def _is_among(part: tuple[str, ...], whole: tuple[str, ...]) -> bool:
+    rest = iter(whole)
+    return all(text in rest for text in part)
 
 
 def _is_in_weight(node: Node) -> bool:

@@ -135,7 +135,7 @@ static StringRef findCaptureObstacle(func::FuncOp entry,
       if (auto tensor = dyn_cast<husk::TensorType>(type))
         devices.insert(tensor.getDevice());
     auto call = dyn_cast<TorchOp>(op);
-    if (isa<AssumeValueOp>(op))
+    if (isa<AssumeValueOp, ItemOp>(op))
       return "it reads the value of a tensor into Python";
     if (call && (call.getOperatorName().starts_with("aten::resize") ||
                  call.getOperatorName() == "aten::set_"))

@@ -104,7 +104,8 @@ FunctionWriter::FunctionWriter(func::FuncOp function)
     // A frozen program has no eager run to fall back on. It fails as eager
     // does.
     if (call ? call.checksValues() && !function->hasAttr(kFrozenAttr)
-             : isa<AssumeOp, AssumeValueOp>(op))
+             : isa<AssumeOp, AssumeValueOp>(op) ||
+ isa<arith::ArithDialect>(op.getDialect()))
       lastCheck = &op;
   }
   for (Value result : body.getTerminator()->getOperands())
@@ -261,15 +262,15 @@ FailureOr<json::Object> FunctionWriter::writeInstruction(Operation *op) {
           .Case([](arith::ConstantOp op) {
             return json::Object{{"value", writeConstant(op.getValue())}};
           })
-          .Case([](arith::CmpIOp op) {
+          .Case<arith::CmpIOp, arith::CmpFOp>([](auto op) {
             return json::Object{
                 {"predicate", stringifyEnum(op.getPredicate())}};
           })
           // A product without a kernel stays, so that its weight is measured.
-          .Case<DequantMatmulOp, DequantRowsOp, MapOp, arith::AddIOp,
+          .Case<DequantMatmulOp, DequantRowsOp, MapOp, ItemOp, arith::AddIOp,
                 arith::SubIOp, arith::MulIOp, arith::FloorDivSIOp,
                 arith::MinSIOp, arith::MaxSIOp, arith::AndIOp, arith::OrIOp,
-                arith::XOrIOp, arith::SIToFPOp, arith::AddFOp, arith::MulFOp,
+                arith::XOrIOp, arith::SIToFPOp, arith::AddFOp, arith::SubFOp, arith::MulFOp,
                 arith::DivFOp>([](auto) { return json::Object(); })
           .Default([](Operation *op) -> Fields {
             return op->emitOpError("is not an op that the runtime executes");

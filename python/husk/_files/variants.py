@@ -19,6 +19,7 @@ from husk._native import native
 from husk._objects import copy_bits
 from husk._signature import Range, Signature
 from husk._trace import Trace
+from husk._trace.readings import has_open_sizes
 from husk.errors import HuskError, HuskWarning, UnsupportedError
 
 #: The most combinations of sizes that are tried, and the most elements of one input in them.
@@ -193,6 +194,8 @@ def find_variants(
                 raise
             refusals.append(error)  # The model itself does not take these sizes.
             continue
+        if has_open_sizes(trace.readings):
+            raise UnsupportedError("in a saved program, no size can depend on the data")
         if not trace.has_data:
             raise UnsupportedError("a program with fake tensors has no weights to save")
         if corner in doubled and corner not in corners:

@@ -63,8 +63,8 @@ class Declarations:
         if node not in self._types:
             if is_a(node.value, torch.Tensor):
                 check_supported(node.value, node.path)
-            if node.kind is Kind.INTEGER:
-                self._types[node] = "i64"
+            if node.kind is Kind.NUMBER:
+                self._types[node] = "f64" if node.cls is float else "i64"
             elif node.cls in PLAIN:
                 self._types[node] = syntax.tensor_type(node.given)
             else:

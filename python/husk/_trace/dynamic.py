@@ -1,15 +1,17 @@
-"""Which sizes and integers a trace leaves free."""
+"""Which sizes and numbers a trace leaves free."""
 
 from __future__ import annotations
 
 import abc
 import dataclasses
+from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from husk._objects import Key
 from husk._trace.snapshot import Node, Snapshot
 
 if TYPE_CHECKING:
+    from husk._trace.readings import Log
     from husk._trace.trace import Trace
 
 
@@ -28,15 +30,21 @@ class Dynamic:
     """What may change from call to call."""
 
     tensors: dict[Node, FreeDims] = dataclasses.field(default_factory=dict)
-    #: The label of the integer in an entry.
-    integers: dict[tuple[Node, Key], str] = dataclasses.field(default_factory=dict)
+    #: The label of the number in an entry.
+    numbers: dict[tuple[Node, Key], str] = dataclasses.field(default_factory=dict)
+    #: What this very call reads from tensors, and which of that may change.
+    readings: Log | None = None
+    free_readings: frozenset[Hashable] = frozenset()
 
     def __bool__(self) -> bool:
-        return bool(self.tensors or self.integers)
+        return bool(self.tensors or self.numbers or self.free_readings)
 
 
 class Policy(abc.ABC):
     """Each front end has its own."""
+
+    #: Whether it must first see a trace of the call with real tensors, to learn what that reads.
+    needs_readings = False
 
     @abc.abstractmethod
     def choose(self, snapshot: Snapshot) -> Dynamic: ...

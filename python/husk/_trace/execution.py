@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from husk._objects import is_a
 from husk._trace.collectives import is_collective
 from husk._trace.heap import HeapTrimmer
-from husk._trace.operator_call import OperatorCall
+from husk._trace.operator_call import OperatorCall, is_foreign
 from husk._trace.tensors import find_tensors, leaves
 from husk._trace.values import Values
 
@@ -35,6 +35,7 @@ class Executor:
             or symbols.owns(self._values.see_through(leaf))
             or (self._stale and storages.identify(leaf) in self._stale)
             for leaf in leaves(arguments)
+            if type(leaf) is not torch.SymFloat
         )
 
     def run(self, call: OperatorCall, func: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -42,7 +43,13 @@ class Executor:
             return self._run_for_real(call, func, args, kwargs)
         if func.namespace != "aten" and not (call.written or func._schema.returns):
             return None  # All it has is an effect, which could not be undone.
-        if self.is_symbolic((args, kwargs)):
+        symbols = self._values.symbols
+        if symbols and torch.SymFloat in map(type, leaves((args, kwargs))):
+            # Only a range takes its size from a float.
+            settle = symbols.fix if "range" in func.name() else lambda n: float(n.node.hint)
+            args, kwargs = tree_map_only(torch.SymFloat, settle, (args, kwargs))
+        # A custom operator may have an effect that could not be undone.
+        if self.is_symbolic((args, kwargs)) or (symbols and symbols.has_floats and is_foreign(func)):
             return self._run_on_fakes(call, func, args, kwargs)
         if is_collective(func):
             # The other ranks may not be tracing, and would take this for a real call.

@@ -11,7 +11,7 @@ import torch
 from husk._objects import SYMBOLIC, is_a
 from husk._trace.patches import TURN, patched
 from husk._trace.places import is_called_for_user
-from husk._trace.symbols import Symbols
+from husk._trace.symbols import Symbols, get_hint
 
 _Function = Callable[..., Any]
 
@@ -40,6 +40,10 @@ _OF_FLOATS: dict[str, _Function] = {
     **{f"__{f.__name__}__": f for f in (int, float, bool, math.trunc, math.floor, math.ceil)},
     **{f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
+#: The op of the dialect `arith`, or the relation.
+_STEPS = {"add": "addf", "sub": "subf", "mul": "mulf", "truediv": "divf"}
+_STEPS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_REALS = {bool, int, float, torch.SymInt, torch.SymFloat}
 _FUNCTIONS = {torch.SymInt: _INEXACT | _OF_INTEGERS, torch.SymFloat: _INEXACT | _OF_FLOATS}
 
 
@@ -67,6 +71,38 @@ def _make_exact(symbols: Symbols, cls: type, name: str, function: _Function) -> 
     return method
 
 
+def _compute_floats(symbols: Symbols, name: str, previous: _Function) -> _Function:
+    """Arithmetic in which a float takes part runs in the program, step by step as it does here."""
+    step = name.strip("_").removeprefix("r")
+    function, spelled = getattr(operator, step), _STEPS[step]
+
+    def method(*operands: Any) -> Any:
+        a, b = operands[::-1] if name.startswith("__r") else operands
+        kinds = {type(a), type(b)}
+        if not (TURN.is_mine and torch.SymFloat in kinds and kinds <= _REALS):
+            return previous(*operands)
+        hints = get_hint(a), get_hint(b)
+        result = function(*hints)
+        if any(type(n) is int and abs(n) > 2**53 for n in hints) or not math.isfinite(result):
+            return function(symbols.fix(a), symbols.fix(b))
+        if type(result) is float:
+            return symbols.compute_float(spelled, a, b, result)
+        symbols.assume_of_floats(spelled, a, b, result)
+        return result
+
+    return method
+
+
+def _follow_floats(symbols: Symbols, cls: type, members: dict[str, _Function]) -> None:
+    reflected = (f"r{step}" for step, spelled in _STEPS.items() if spelled.isalpha())
+    for name in (f"__{step}__" for step in (*_STEPS, *reflected)):
+        members[name] = _compute_floats(symbols, name, members.get(name) or getattr(cls, name))
+    if cls is torch.SymFloat:
+        members["__neg__"] = lambda number: -0.0 - number
+        members["__abs__"] = lambda number: number + 0.0 if number >= 0 else -number
+        members["__bool__"] = lambda number: number != 0
+
+
 def _disguise(symbolic: Any, plain: type) -> dict[str, _Function]:
     """Lets `isinstance` and `str` treat it as the real one."""
     show = symbolic.__repr__
@@ -88,5 +124,7 @@ def disguised(symbols: Symbols) -> Iterator[None]:
         for cls, plain in zip(SYMBOLIC, (int, float, bool), strict=True):
             functions = _FUNCTIONS.get(cls, {}).items()
             members = {name: _make_exact(symbols, cls, name, own) for name, own in functions}
+            if symbols.has_floats and cls is not torch.SymBool:
+                _follow_floats(symbols, cls, members)
             stack.enter_context(patched(cls, members | _disguise(cls, plain)))
         yield

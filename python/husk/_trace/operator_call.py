@@ -66,7 +66,7 @@ class OperatorCall:
         inputs = filter(None, map(values.snapshot.find, self.written.values()))
         self._checks = {node: check_tensor(node, checks_offset=True) for node in inputs}
 
-        self._needs_gradient = not is_in_handler and needs_gradient(list(self._tensors.values()))
+        self.needs_gradient = not is_in_handler and needs_gradient(list(self._tensors.values()))
         self._is_raw = is_in_handler and any(
             t.is_conj() or t.is_neg() for t in self._tensors.values()
         )
@@ -75,13 +75,14 @@ class OperatorCall:
         )
         is_external = not all(map(values.storages.is_fresh, self.written.values()))
         # A batch norm's statistics, which its schema leaves out, have no part in autograd.
-        if self._needs_gradient and is_external and func._schema.is_mutable:
+        if self.needs_gradient and is_external and func._schema.is_mutable:
             raise UnsupportedError(f"{func} changes the autograd history of an input")
         values.recorder.has_effects |= call.is_random or is_external or is_foreign(func)
         values.recorder.external_writes += is_external and not is_collective(func)
         values.recorder.uses_offsets |= call.arguments.get("storage_offset") is not None
 
-    def finish(self, returned: Any) -> None:
+    def finish(self, returned: Any, has_open_sizes: bool = False) -> None:
+        """With `has_open_sizes`, the types of the results have only their ranks."""
         call, values = self.invocation, self._values
         written = zip(self.written.values(), self._layouts, strict=True)
         resized = [tensor for tensor, layout in written if _layout(tensor) != layout]
@@ -91,7 +92,7 @@ class OperatorCall:
         results, absent = find_tensors(new), [at for at, value in new.items() if value is None]
         if not (results or self.written or self._is_ordered):
             return  # A question about metadata, which the guards cover.
-        types = [syntax.tensor_type(result) for result in results]
+        types = list(map(syntax.open_type if has_open_sizes else syntax.tensor_type, results))
         values.recorder.gpus.update(result.device for result in results if result.is_cuda)
         values.recorder.has_index_vectors |= any(map(is_index_vector, results))
         for result in results:
@@ -101,7 +102,7 @@ class OperatorCall:
             f" aliases {list(self.aliased)}" * bool(self.aliased)
             + f" writes {list(self.written)}" * bool(self.written)
             + " ordered" * self._is_ordered
-            + " grad" * self._needs_gradient
+            + " grad" * self.needs_gradient
             + " raw" * self._is_raw
             + f" absent {absent}" * bool(absent)
         )
@@ -142,7 +143,7 @@ def _check(call: Invocation) -> None:
         raise UnsupportedError(
             f"the collective {func} is not supported; use torch.distributed._functional_collectives"
         )
-    if call.has_data_dependent_shape:
+    if call.has_data_dependent_shape and (is_foreign(func) or func._schema.is_mutable):
         raise UnsupportedError(f"the shape that {func} returns depends on the data")
     returns_numbers = is_foreign(func) and not all(
         "Tensor" in str(r.type) for r in func._schema.returns

@@ -19,6 +19,7 @@ from husk._trace.direct import DirectCalls
 from husk._trace.execution import Executor
 from husk._trace.ir import Parts
 from husk._trace.operator_call import OperatorCall, is_foreign, needs_gradient
+from husk._trace.readings import Reader
 from husk._trace.snapshot import PLAIN
 from husk._trace.tensors import find_tensors, has_dispatch
 from husk._trace.values import Values
@@ -37,10 +38,7 @@ class OperatorWatcher(TorchDispatchMode):
         #: The operator and the tensors of each handler that is running.
         self._handlers: list[tuple[Any, ...]] = []
         self._fake_mode = _find_fake_mode()
-        #: Whether something has happened that the runtime could not undo.
-        self._is_committed = False
-        #: The backward pass that the traced function itself is called in, or -1.
-        self._graph_task = torch._C._current_graph_task_id()
+        self.reader = Reader(values, executor)
         #: The instructions of the user's code that have run an operator.
         self.sites: set[tuple[types.CodeType, int]] = set()
         #: For each of those and an operator, its plain numbers in each call, and None for the rest.
@@ -132,9 +130,9 @@ class OperatorWatcher(TorchDispatchMode):
         raise _unhandled(func, types)
 
     def _record(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
-        recorder, call = self._recorder, None
+        recorder, call, site, is_open = self._recorder, None, None, False
         if frame := places.find_frame(recorder.boundary):
-            self.sites.add((frame.f_code, frame.f_lasti))
+            self.sites.add(site := (frame.f_code, frame.f_lasti))
             numbers = tuple(a if type(a) in (bool, int, float) and a == a else None for a in args)
             self.numbers[frame.f_code, frame.f_lasti, func].add(numbers)
         if recorder.is_recording:
@@ -142,13 +140,18 @@ class OperatorWatcher(TorchDispatchMode):
                 if func is aten.lift_fresh.default:
                     return self._lift(args[0])
                 if func is aten._local_scalar_dense.default:
-                    return self._read_value(args[0])
+                    return self.reader.read_number((site, func), args[0])
                 call = OperatorCall(self._values, func, args, kwargs, bool(self._handlers))
-        if not call:
+                if is_open := call.invocation.has_data_dependent_shape:
+                    self.reader.begin_call()
+                    if self._executor.is_symbolic((args, kwargs)):
+                        self.reader.finish_call(call, fake := self.reader.free_sizes((site, func), None))
+                        return fake
+        if not call or recorder.refusal:
             with recorder.unwatched():
                 return func(*args, **kwargs)
 
-        self._is_committed |= is_foreign(func)
+        self.reader.is_committed |= is_foreign(func)
         with recorder.unwatched():
             try:
                 returned = self._executor.run(call, func, args, kwargs)
@@ -158,7 +161,11 @@ class OperatorWatcher(TorchDispatchMode):
                     recorder.give_up(f"{func} raised {type(error).__name__}: {error}")
                 raise
         with recorder.paused():
-            call.finish(returned)
+            if is_open:
+                returned = self.reader.free_sizes((site, func), returned)
+                self.reader.finish_call(call, returned)
+            else:
+                call.finish(returned)
         return returned
 
     def _lift(self, data: torch.Tensor) -> torch.Tensor:
@@ -172,27 +179,6 @@ class OperatorWatcher(TorchDispatchMode):
         values.bind(tensor, self._recorder.emit_one(parts, result))
         values.storages.mark_fresh(tensor)
         return tensor  # type: ignore[no-any-return]
-
-    def _read_value(self, tensor: torch.Tensor) -> Any:
-        """`item()`: the program goes on only where it finds the same value."""
-        if torch._C._current_graph_task_id() != self._graph_task:
-            raise UnsupportedError("its backward pass reads the value of a tensor into Python")
-        if self._is_committed:
-            raise UnsupportedError("a tensor's value is read into Python after a custom operator")
-        if self._executor.is_symbolic(tensor) or tensor.is_complex():
-            raise UnsupportedError("the value of a symbolic or complex tensor is read into Python")
-        value, source = aten._local_scalar_dense.default(tensor), self._values.data_of(tensor)
-        message = syntax.string(
-            f"the value read at {places.spell(self._recorder.here())} is {value}"
-        )
-        self._recorder.emit(
-            [
-                "husk.assume_value ",
-                source,
-                f" = {syntax.constant(value)}, {message} : {source.type}",
-            ]
-        )
-        return value
 
 
 def _find_fake_mode() -> object:

@@ -1,6 +1,7 @@
 """Collects the ops of a trace, and knows when the running code is being recorded."""
 
 import contextlib
+import functools
 import logging
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +28,9 @@ class Recorder:
         self.is_live = False
         self.main = self.body = Body()
         #: Ops that depend on the arguments alone, and come first.
-        self.prologue: list[Op] = []
+        self._prologue: list[Op] = []
+        #: Those that are to come before the op of `main` at each position.
+        self._sections = {0: self._prologue}
         #: The place of an op that no code of the user's has called.
         self.place = place
         self.boundary: types.FrameType | None = None
@@ -148,4 +151,13 @@ class Recorder:
         return self.emit(parts, [type])[0]
 
     def emit_first(self, parts: Parts, types: Sequence[str] = ()) -> list[Value]:
-        return self._append(self.prologue, self.main, parts, types)
+        return self._append(self._prologue, self.main, parts, types)
+
+    def open_section(self) -> Callable[[Parts, Sequence[str]], list[Value]]:
+        """Gives what adds ops to this point of `main`, however far the trace has got by then."""
+        ops = self._sections.setdefault(len(self.main.ops), [])
+        return functools.partial(self._append, ops, self.main)
+
+    def merge_sections(self) -> None:
+        for position in sorted(self._sections, reverse=True):
+            self.main.ops[position:position] = self._sections[position]

@@ -33,7 +33,7 @@ _UNNAMED = ("_modules", "_parameters", "_buffers", "__self__", "cell_contents")
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Node:
-    """An object, a class, a dictionary of globals, or a symbolic integer."""
+    """An object, a class, a dictionary of globals, or a symbolic number."""
 
     kind: Kind
     symbol: str
@@ -144,12 +144,11 @@ class Snapshot:
         self._explore()
         return node
 
-    def add_integer(self, holder: Node, key: Key, stand_in: torch.SymInt) -> None:
-        self.add_class(int)
+    def add_number(self, holder: Node, key: Key, stand_in: Any) -> None:
+        value = holder.entries[key]
+        self.add_class(type(value))
         path = self._labels[key.name] if holder is self.root else _extend(holder, key)
-        node = Node(
-            Kind.INTEGER, self._symbols.fresh("integer"), holder.entries[key], int, {}, path
-        )
+        node = Node(Kind.NUMBER, self._symbols.fresh("number"), value, type(value), {}, path)
         node.origin, node.stand_in = (holder, key), stand_in
         self.nodes.append(node)
         holder.children[key] = node
@@ -161,7 +160,7 @@ class Snapshot:
     def restore(self) -> None:
         """Gives every object the class and the entries that it had."""
         for node in self.nodes[1:]:
-            if node.kind is Kind.INTEGER:
+            if node.kind is Kind.NUMBER:
                 continue
             erased, stored = compare_entries(node.read(node.value), node.entries)
             if not node.is_class:

@@ -1,4 +1,4 @@
-"""Puts fake tensors and symbolic integers in the place of what may change between calls."""
+"""Puts fake tensors and symbolic numbers in the place of what may change between calls."""
 
 from typing import Any
 
@@ -16,8 +16,8 @@ def install(snapshot: Snapshot, dynamic: Dynamic, symbols: Symbols) -> None:
     """Writes the stand-ins into the objects that hold them. `snapshot.restore` takes them out."""
     for node, free in dynamic.tensors.items():
         snapshot.set_stand_in(node, _make_tensor(node, free, symbols))
-    for (holder, key), label in dynamic.integers.items():
-        snapshot.add_integer(holder, key, symbols.make_integer(holder.entries[key], label))
+    for (holder, key), label in dynamic.numbers.items():
+        snapshot.add_number(holder, key, symbols.make_number(holder.entries[key], label))
 
     visited: set[Node] = set()
 

@@ -21,7 +21,7 @@ from husk._trace.ir import Value
 from husk._trace.shells import Shells
 from husk.errors import UnsupportedError
 
-#: Adds an op, given its parts and its result types, to the start of the program.
+#: Adds an op, given its parts and its result types, to some point of the program.
 Emit = Callable[[Sequence[str | Value], Sequence[str]], Sequence[Value]]
 
 
@@ -40,18 +40,25 @@ _FOLDS = {
     functions.IntTrueDiv: (None, "divf"),
 }
 _PREDICATES = {"==": "eq", "!=": "ne", "<": "slt", "<=": "sle", ">": "sgt", ">=": "sge"}
+_OF_FLOATS = {"==": "oeq", "!=": "une", "<": "olt", "<=": "ole", ">": "ogt", ">=": "oge"}
 
 
 class Symbols:
     def __init__(self, emit: Emit) -> None:
-        self.emit, self.shells = emit, Shells()
+        self.shells = Shells()
+        #: The start of the program, and then each point where it reads a number from a tensor.
+        self._points = [emit]
+        #: The point of each value that is not known from the start.
+        self._late: dict[Value, int] = {}
+        #: Whether a float may come from outside, and not only from sizes.
+        self.has_floats = False
         self._shapes = ShapeEnv(
             duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
         self.mode = FakeTensorMode(shape_env=self._shapes, allow_fallback_kernels=False)
         self._labelled: dict[tuple[str, int], Any] = {}
         self._values: dict[sympy.Basic, Value] = {}
-        self._hints: dict[sympy.Symbol, int] = {}
+        self._hints: dict[sympy.Symbol, float] = {}
         self._unchecked: list[tuple[sympy.Expr, Value, str]] = []
         #: Each symbol as the user would name it.
         self._names: dict[str, str] = {}
@@ -64,13 +71,27 @@ class Symbols:
             enable_python_dispatcher() if torch.__version__ < "2.14" else contextlib.nullcontext()
         )
 
+    def emit(self, parts: Sequence[str | Value], types: Sequence[str]) -> Sequence[Value]:
+        """Adds an op as early as its operands allow."""
+        point = max(self._late.get(part, 0) if isinstance(part, Value) else 0 for part in parts)
+        results = self._points[point](parts, types)
+        self._late |= dict.fromkeys(results, point)
+        return results
+
+    def add_point(self, value: Value, emit: Emit) -> None:
+        """From where `emit` adds its ops, `value` is known."""
+        self._late[value] = len(self._points)
+        self._points.append(emit)
+
     def owns(self, tensor: object) -> bool:
         return type(tensor) is FakeTensor and tensor.fake_mode is self.mode
 
-    def make_fake(self, like: torch.Tensor, sizes: Any = None, strides: Any = None) -> torch.Tensor:
+    def make_fake(
+        self, like: torch.Tensor, sizes: Any = None, strides: Any = None, device: Any = None
+    ) -> torch.Tensor:
         with self.mode, torch.inference_mode(False):
             fake = torch.empty_strided(
-                sizes or like.size(), strides or like.stride(), dtype=like.dtype, device=like.device
+                sizes or like.size(), strides or like.stride(), dtype=like.dtype, device=device or like.device
             )
         return copy_bits(fake, like)
 
@@ -90,7 +111,15 @@ class Symbols:
                 spans[stride * tensor.size(dim)] = strides[dim] * sizes[dim]
         return sizes, strides
 
-    def make_integer(self, value: int, label: str) -> Any:
+    def make_number(self, value: Any, label: str | None = None) -> Any:
+        """Equal integers with one label are one symbol."""
+        if type(value) is float:
+            symbol = self._shapes.create_unspecified_symbol(
+                value, self._source(), DimDynamic.DYNAMIC
+            )
+            self._hints[symbol] = value
+            return self._shapes.create_symfloatnode(symbol, hint=value)
+        label = label or f"number{len(self._hints)}"
         if (label, value) not in self._labelled:
             integer = self._shapes.create_unspecified_symint_and_symbol(
                 value, self._source(), DimDynamic.DYNAMIC
@@ -133,7 +162,7 @@ class Symbols:
             self._unchecked.append((expr, value, name))
             return
         self._values[expr], self._names[str(expr)] = value, name
-        if self._shapes.var_to_range[expr].lower == 2:
+        if value.type == "i64" and self._shapes.var_to_range[expr].lower == 2:
             self._assume(sympy.Ge(expr, 2, evaluate=False))
 
     def finish(self) -> None:
@@ -148,10 +177,35 @@ class Symbols:
         """The value that Python has computed for `number`. The program then holds for it alone."""
         if not is_a(number, SYMBOLIC):
             return number
-        value = number.node.hint
+        value = get_hint(number)
         for symbol in sorted(number.node.expr.free_symbols, key=str):
             self._shapes.evaluate_expr(sympy.Eq(symbol, self._hints[symbol]))
-        return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)](value)
+        return value
+
+    def compute_float(self, op: str, a: Any, b: Any, hint: float) -> Any:
+        """Each result is a symbol of its own, since algebra would round in other places."""
+        result, value = self.make_number(hint), self._apply(f"arith.{op} ", *self._to_floats(a, b))
+        self.bind(result, value, f"a number from {self._name(a, b)}")
+        return result
+
+    def assume_of_floats(self, relation: str, a: Any, b: Any, holds: bool) -> None:
+        condition = self._apply(f"arith.cmpf {_OF_FLOATS[relation]}, ", *self._to_floats(a, b), "i1")
+        if not holds:
+            condition = self._apply("arith.xori ", condition, self._lower(sympy.true))
+        text = f"{self._name(a)} {relation} {self._name(b)}"
+        self._emit_assume(condition, text if holds else f"not {text}")
+
+    def _name(self, *numbers: Any) -> str:
+        symbolic = [self._spell(n.node._expr) for n in numbers if is_a(n, SYMBOLIC)]
+        return symbolic[0].removeprefix("a number from ") if symbolic else str(numbers[0])
+
+    def _to_floats(self, a: Any, b: Any) -> tuple[Value, Value]:
+        def convert(number: Any) -> Value:
+            if is_a(number, SYMBOLIC):
+                return self._to_float(self.value_of(number))
+            return self.emit([f"arith.constant {syntax.constant(float(number))}"], ["f64"])[0]
+
+        return convert(a), convert(b)
 
     def value_of(self, number: Any) -> Value:
         value = self._lower(number.node.expr)
@@ -203,6 +257,11 @@ class Symbols:
                 return functools.reduce(
                     functools.partial(self._apply, f"arith.{on_floats} "), floats
                 )
+        if is_float and expr.is_Relational and all(part.is_Atom for part in expr.args):
+            if expr.rel_op == "==" and any(part.is_zero for part in expr.args):
+                raise UnsupportedError("a float is fixed at zero, whose sign no guard can tell")
+            a, b = map(self._to_float, values)
+            return self._apply(f"arith.cmpf {_OF_FLOATS[expr.rel_op]}, ", a, b, "i1")
         if any(value.type != "i64" for value in values):
             if expr.func is sympy.Not:
                 return self._apply("arith.xori ", values[0], self._lower(sympy.true))
@@ -226,10 +285,16 @@ class Symbols:
         """For what has no op: the program holds only for the sizes that it was traced with."""
         for symbol in sorted(expr.free_symbols, key=str):
             self._assume(sympy.Eq(symbol, self._hints[symbol], evaluate=False))
-        value = self._build(expr.xreplace({s: sympy.Integer(n) for s, n in self._hints.items()}))
+        value = self._build(expr.xreplace({s: sympy.sympify(n) for s, n in self._hints.items()}))
         if not value:
             raise UnsupportedError(f"the size {expr} can't be computed")
         return value
+
+
+def get_hint(number: Any) -> Any:
+    """The value that Python has computed for `number`."""
+    plain = dict(zip(SYMBOLIC, (int, float, bool), strict=True)).get(type(number))
+    return plain(number.node.hint) if plain else number
 
 
 def _is_one(size: int | torch.SymInt) -> bool:

@@ -116,6 +116,14 @@ def tensor_type(tensor: torch.Tensor, device: str | None = None) -> str:
     return f"!husk.tensor<{text}{', conj' * tensor.is_conj()}{', neg' * tensor.is_neg()}>"
 
 
+def open_type(tensor: torch.Tensor) -> str:
+    """The type of `tensor` with any sizes and strides."""
+    text = "?x" * tensor.dim() + dtype(tensor.dtype)
+    text += f", strides [{', '.join('?' * tensor.dim())}]" * (tensor.dim() > 0)
+    text += f", device {string(str(tensor.device))}" * (not tensor.is_cpu)
+    return f"!husk.tensor<{text}>"
+
+
 class Names:
     """Hands out names, each once, and the same ones in every process."""
 

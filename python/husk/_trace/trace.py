@@ -23,6 +23,7 @@ from husk._trace.operators import OperatorWatcher
 from husk._trace.patches import TURN
 from husk._trace.probes import Probe
 from husk._trace.questions import Question
+from husk._trace.readings import Log
 from husk._trace.recorder import Recorder
 from husk._trace.shells import making_shells
 from husk._trace.snapshot import FakeTensor, Kind
@@ -88,6 +89,12 @@ class Trace:
     expects_fakes: bool = False
     #: The plain numbers that the operators got there.
     numbers: dict[Hashable, set[tuple[Any, ...]]] = dataclasses.field(default_factory=dict)
+    #: The texts of the literals that it has made, in order.
+    made: tuple[str, ...] = ()
+    #: What it has read from tensors. Whether it lacked that, and whether it called a custom operator.
+    readings: Log = dataclasses.field(default_factory=dict)
+    lacks_readings: bool = False
+    is_committed: bool = False
     #: Whether it depends on where in their storages its tensors start.
     uses_offsets: bool = False
     #: Set if the text has a backward pass. Otherwise why not, if one would have been of use.
@@ -109,6 +116,8 @@ def trace(target: Target, arguments: list[Any], policy: Policy | None, is_live: 
     raises what the function raises. If it had no effect and has a backward pass, it does not count
     as the call even so.
     """
+    if policy and policy.needs_readings:
+        policy.review(_Attempt(target, arguments).run(Dynamic(), is_live=False), is_symbolic=False)
     attempt = _Attempt(target, arguments)
     specialized = None
     if policy and (dynamic := attempt.choose(policy)):
@@ -116,6 +125,8 @@ def trace(target: Target, arguments: list[Any], policy: Policy | None, is_live: 
         specialized = policy.review(symbolic, is_symbolic=True)
         if not (specialized or symbolic.failure):
             return symbolic
+        if symbolic.lacks_readings and policy.needs_readings:
+            return trace(target, arguments, policy, is_live)
         specialized = str(symbolic.failure or specialized).partition("\n")[0]
         attempt = _Attempt(target, arguments)
     fixed = attempt.run(Dynamic(), is_live)
@@ -238,9 +249,13 @@ class _Attempt:
 
         values = self._values
         symbols = values.symbols = Symbols(self._recorder.emit_first)
+        self._operators.reader.dynamic = dynamic
+        symbols.has_floats = bool(dynamic.free_readings) or any(
+            type(holder.entries[key]) is float for holder, key in dynamic.numbers
+        )
         stand_ins.install(values.snapshot, dynamic, symbols)
         for node in values.snapshot.nodes:
-            if node.kind is Kind.INTEGER:
+            if node.kind is Kind.NUMBER:
                 symbols.bind(node.stand_in, values.load(node), node.path)
         for node in dynamic.tensors:
             data = values.unwrap(values.load(node), is_first=True)
@@ -334,6 +349,7 @@ class _Attempt:
                 failure=failure,
                 may_pass=recorder.may_pass,
                 runs_backward=recorder.runs_backward,
+                lacks_readings=self._operators.reader.lacks_log,
             )
         return Trace(
             facts.collect(snapshot, recorder.uses_offsets),
@@ -347,6 +363,9 @@ class _Attempt:
             gpus=frozenset(recorder.gpus),
             sites=frozenset(self._operators.sites),
             numbers=self._operators.numbers,
+            made=tuple(values.made),
+            readings=self._operators.reader.log,
+            is_committed=self._operators.reader.is_committed,
             expects_fakes=values.scope.expects_fakes,
             uses_offsets=recorder.uses_offsets,
             differentiation=self._differentiation,
@@ -364,7 +383,7 @@ class _Attempt:
             is_first = not node or node.origin == (root, key)
             main.arguments.append(value if is_first else ir.Value(value.type, main))
             attributes.append(f" {{husk.instance = {values.declarations.held(root, key)}}}")
-        main.ops[:0] = self._recorder.prologue
+        self._recorder.merge_sections()
 
         # The classes list the functions that printing the entry finds.
         printer = ir.Printer(values.names)

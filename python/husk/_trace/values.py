@@ -61,6 +61,9 @@ class Values:
         #: The literals that stand for objects of this one call, and what to say if one escapes.
         self.transients: dict[str, str] = {}
 
+        #: The texts of the literals that ops have been given, in order.
+        self.made: list[str] = []
+
         self._bindings: dict[int, Binding] = {}
         self._loaded: dict[Node, Value] = {}
         self._creator = Creator(self)
@@ -240,7 +243,7 @@ class Values:
 
     def synchronize_all(self) -> None:
         for node in self.snapshot.nodes[1:]:
-            if node.kind is Kind.INTEGER:
+            if node.kind is Kind.NUMBER:
                 continue
             before = node.given_entries or node.entries
             erased, stored = _objects.compare_entries(before, node.read(node.given))
@@ -287,6 +290,8 @@ class Values:
         return parts, [part for part in parts if isinstance(part, Value)]
 
     def _emit_literal(self, value: Any) -> Value:
+        if self.recorder.body is self.recorder.main and type(value) in (bool, int, float, str) or is_a(value, type):
+            self.made.append(self.literals.text(value))
         if not self.scope.is_lasting(value):
             self.transients.setdefault(
                 self.literals.text(value),

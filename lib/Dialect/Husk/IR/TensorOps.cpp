@@ -96,6 +96,18 @@ void TorchOp::getEffects(
     effects.emplace_back(MemoryEffects::Write::get());
 }
 
+LogicalResult ItemOp::verify() {
+  husk::TensorType type = getTensor().getType();
+  if (llvm::any_of(type.getShape(), [](int64_t size) {
+        return ShapedType::isStatic(size) && size != 1;
+      }))
+    return emitOpError("takes a tensor of one element, not ") << type;
+  Type element = type.getElementType();
+  if (getType().isFloat() ? !element.isFloat() : !element.isInteger())
+    return emitOpError("can't give ") << getType() << " for " << element;
+  return success();
+}
+
 LogicalResult ExtentOp::verify() {
   int64_t rank = getTensor().getType().getRank();
   if (getDim() >= static_cast<uint64_t>(rank))

@@ -12,7 +12,7 @@ include "mlir/IR/SymbolInterfaces.td"
 
 defvar Husk_ChecksSymbols = DeclareOpInterfaceMethods<SymbolUserOpInterface>;
 
-def Husk_Input : AnyTypeOf<[Husk_Reference, I64]>;
+def Husk_Input : AnyTypeOf<[Husk_Reference, I64, F64]>;
 def Husk_Bases : TypedArrayAttrBase<FlatSymbolRefAttr, "classes">;
 
 def Husk_ClassOp : Husk_Op<"class", [

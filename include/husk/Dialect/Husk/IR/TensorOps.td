@@ -78,8 +78,25 @@ def Husk_ExtentOp : Husk_Op<"extent", [NoMemoryEffect]> {
   let hasVerifier = 1;
 }
 
+def Husk_ItemOp : Husk_Op<"item"> {
+  let summary = "The only element of a tensor, as a number";
+  let description = [{
+    A tensor of floats gives `f64`, and one of integers `i64`.
+
+    ```mlir
+    %n = husk.item %length : !husk.tensor<i32> -> i64
+    ```
+  }];
+  let arguments = (ins Arg<Husk_TensorType, "", [MemRead]>:$tensor);
+  let results = (outs AnyTypeOf<[I64, F64]>:$result);
+  let assemblyFormat = [{
+    $tensor attr-dict `:` qualified(type($tensor)) `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
 def Husk_AssumeOp : Husk_Op<"assume"> {
-  let summary = "A guard on symbolic sizes";
+  let summary = "A guard on symbolic sizes and numbers";
   let description = [{
     If `condition` is false, the program does not apply to this call: it stops,
     undoes its writes and random draws, and the caller tries another. So no other

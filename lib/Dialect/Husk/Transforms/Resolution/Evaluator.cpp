@@ -243,7 +243,7 @@ static bool holdsOnlyPlainOps(Operation *op) {
   auto isPython = llvm::IsaPred<ObjectType, LiteralType, AnyType>;
   return !op->walk([&](Operation *nested) {
               bool isPlain =
-                  isa<TorchOp, ExtentOp>(nested) ||
+                  isa<TorchOp, ExtentOp, ItemOp>(nested) ||
                   (!isa_and_present<HuskDialect>(nested->getDialect()) &&
                    !isa<func::CallOp>(nested));
               return isPlain &&
