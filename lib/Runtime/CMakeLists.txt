@@ -21,6 +21,7 @@ add_library(HuskRuntime STATIC
   PackSite.cpp
   Scalars.cpp
   StorageWatch.cpp
+  WeakColumns.cpp
   WeightCache.cpp
   WeightMemory.cpp)
 target_include_directories(HuskRuntime PRIVATE .)

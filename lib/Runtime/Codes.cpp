@@ -236,37 +236,37 @@ static bool canRoundTable(const MeasuredWeight &weight, const Levels &levels) {
          peak * std::sqrt(noise) <= kMaxTableSpread * std::sqrt(signal);
 }
 
-static void encodeTable(MeasuredWeight &weight, const Levels &levels) {
+static void encodeTable(MeasuredWeight &weight, const Levels &levels,
+                        bool mayRound) {
   PackedLayout &layout = weight.layout;
   layout.bits = countBits(std::ssize(levels) - 1);
   weight.codes = mapCodes(weight.codes, levels, [&](float value) {
     return static_cast<uint8_t>(std::ranges::lower_bound(levels, value) -
                                 levels.begin());
   });
-  layout.coding = layout.isNarrow() && canRoundTable(weight, levels)
+  layout.coding = mayRound && layout.isNarrow() && canRoundTable(weight, levels)
                       ? Coding::Table
                       : Coding::ExactTable;
   weight.table = at::zeros({layout.getTableEntries()}, at::kFloat);
   std::ranges::copy(levels, weight.table.mutable_data_ptr<float>());
 }
 
-void encodeCodes(MeasuredWeight &weight) {
+void encodeCodes(MeasuredWeight &weight, bool needsFloats) {
   const at::Tensor &codes = weight.codes;
   weight.shifts = codes.new_zeros(
       {codes.size(0), weight.layout.getNumGroups(codes.size(1))}, at::kByte);
   Levels levels = findLevels(codes);
 
-  // Bytes alone may be part of an exact integer product, so they stay integers.
-  bool isBare = codes.scalar_type() == at::kChar &&
-                std::ranges::none_of(weight.planes, &at::Tensor::defined);
+  bool isBare = weight.isBare();
   bool fitsShuffle = std::ssize(levels) <= PackedLayout::kShuffleEntries;
   std::optional<IntegerFit> fit = fitIntegers(weight, levels, isBare);
-  if (fit && (fit->bits <= 4 || !fitsShuffle || isBare))
+  if (fit && (fit->bits <= 4 || !fitsShuffle || isBare) &&
+      (!needsFloats || levels.size() > 256))
     return encodeIntegers(weight, levels, *fit);
   if (levels.size() > 256)
     throw tooManyLevels();
   if (fitsShuffle || !encodeFloat8(weight, levels))
-    encodeTable(weight, levels);
+    encodeTable(weight, levels, !needsFloats);
 }
 
 } // namespace husk::runtime

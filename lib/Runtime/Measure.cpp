@@ -3,8 +3,6 @@
 
 #include "Measure.h"
 
-#include <ATen/ops/arange.h>
-
 namespace husk::runtime {
 
 /// Turns `plane` into the narrowest type that holds it exactly.
@@ -82,57 +80,14 @@ static void moveBaseToZero(MeasuredWeight &weight) {
   weight.layout.base = 0;
 }
 
-/// The columns whose weights are all zero. The first rows rule out most.
-static at::Tensor findDeadColumns(const MeasuredWeight &weight) {
-  const at::Tensor &codes = weight.codes;
-  at::Tensor dead = at::arange(codes.size(1));
-  int64_t width = weight.layout.getGroupColumns(codes.size(1));
-  constexpr int64_t kFirstRows = 16, kPieceRows = 256;
-  for (int64_t row = 0, end = kFirstRows; row < codes.size(0) && dead.numel();
-       row = std::exchange(end, end + kPieceRows)) {
-    at::Tensor values =
-        codes.slice(0, row, end).index_select(1, dead).to(at::kFloat);
-    at::Tensor groups = dead.floor_divide(width);
-    auto getPlane = [&](Plane plane) {
-      return weight.planes[plane].defined()
-                 ? weight.planes[plane]
-                       .slice(0, row, end)
-                       .index_select(1, groups)
-                 : values.new_full({}, plane == Scale ? 1 : 0);
-    };
-    values.sub_(getPlane(Zero)).mul_(getPlane(Scale)).add_(getPlane(Offset));
-    dead = dead.masked_select(values.eq(0).all(0));
-  }
-  return dead;
-}
-
-/// The CPU rounds each block of inputs to a fraction of its largest, unless few
-/// are that large. Those that a pruned layer ignores may be both large and
-/// many, so they get the factor zero. A few happen by chance in a weight of few
-/// rows.
-static void silenceDeadColumns(MeasuredWeight &weight) {
-  constexpr int64_t kMinDead = 4;
-  bool mayBeExact = weight.codes.scalar_type() == at::kChar &&
-                    std::ranges::none_of(weight.planes, &at::Tensor::defined);
-  at::Tensor dead = findDeadColumns(weight);
-  if (mayBeExact || dead.numel() < kMinDead ||
-      dead.numel() == weight.codes.size(1))
-    return;
-  if (!weight.factors.defined())
-    weight.factors = dead.new_ones({weight.codes.size(1)}, at::kFloat);
-  weight.factors.index_fill_(0, dead, 0);
-  weight.layout.hasFactors = true;
-}
-
 std::variant<MeasuredWeight, std::string> measure(WeightTerms terms) {
   try {
     MeasuredWeight weight;
     weight.codes = toCommonType(std::exchange(terms.codes, {}))
                        .reshape({terms.rows, terms.columns});
     findGroups(terms, weight);
-    if (!terms.isForGPU)
-      silenceDeadColumns(weight);
-    encodeCodes(weight);
+    encodeCodes(weight,
+                /*needsFloats=*/!terms.isForGPU && !allowRounding(weight));
     if (terms.isForGPU) {
       balance(weight);
       moveBaseToZero(weight);

@@ -26,6 +26,13 @@ struct WeightTerms {
 /// that the layout lacks are undefined. The table is on the CPU, and the others
 /// are where the terms were.
 struct MeasuredWeight {
+  /// Bytes alone may be part of an exact integer product, so they stay
+  /// integers.
+  bool isBare() const {
+    return codes.scalar_type() == at::kChar &&
+           std::ranges::none_of(planes, &at::Tensor::defined);
+  }
+
   PackedLayout layout;
   /// Rows by columns, and rows by groups, of bytes. What is stored is their
   /// difference, modulo 256.
@@ -53,9 +60,14 @@ std::variant<MeasuredWeight, std::string> measure(WeightTerms terms);
 /// the group, the order, the factors, and the planes in f32.
 void findGroups(WeightTerms &terms, MeasuredWeight &weight);
 
+/// Gives the columns that are all zeros the factor zero. Says whether the CPU
+/// may then round the inputs to integers.
+bool allowRounding(MeasuredWeight &weight);
+
 /// Turns the codes from any numbers into bytes. Sets the coding and what
-/// belongs to it, and may adjust the planes.
-void encodeCodes(MeasuredWeight &weight);
+/// belongs to it, and may adjust the planes. With `needsFloats` it prefers a
+/// coding whose kernel keeps the inputs as floats.
+void encodeCodes(MeasuredWeight &weight, bool needsFloats);
 
 } // namespace husk::runtime
 

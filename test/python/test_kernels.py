@@ -169,3 +169,19 @@ def test_many_outliers_meet_a_pruned_layers_zeros(rows, zero, outlier):
     assert error_in_norm(program(x), product(x.double())) <= BOUNDS[torch.float32]
     x[0, 9] = float("inf")
     assert program(x)[0].isnan().all()
+
+
+@pytest.mark.parametrize("limit", [8, 128])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_many_outliers_meet_columns_that_are_nearly_zeros(rows, limit):
+    is_weak = torch.arange(256) % 32 >= 8
+    codes = torch.randint(-limit, limit, (4096, 256), dtype=torch.int8).masked_fill(is_weak, 0)
+    codes[torch.randint(4096, (192,)), is_weak] = 1
+    scale, x = torch.rand(4096, 1) + 1, torch.randn(rows, 256) * torch.where(is_weak, 1e4, 1)
+
+    def product(x):
+        return x @ (codes.to(x.dtype) * scale).T
+
+    program = husk.export(product, (x,))
+    assert len(program.report().fused) == 1
+    assert error_in_norm(program(x), product(x.double())) <= BOUNDS[torch.float32]

@@ -14,11 +14,14 @@ namespace {
 
 constexpr int64_t kRows = 19, kColumns = 100;
 
-/// Codes that go round and round from `low` to `high`.
+/// Codes that go round and round from `low` to `high`, and differ along each
+/// column.
 WeightTerms makeTerms(int64_t low, int64_t high) {
-  at::Tensor codes =
-      at::arange(kRows * kColumns).remainder(high - low + 1).add(low);
-  return {kRows, kColumns, codes, {}};
+  at::Tensor codes = at::arange(kRows * (kColumns + 1))
+                         .view({kRows, -1})
+                         .narrow(1, 0, kColumns)
+                         .flatten();
+  return {kRows, kColumns, codes.remainder(high - low + 1).add(low), {}};
 }
 
 /// A plane that is `unit` times the number of its group, counted from 1.
@@ -158,7 +161,7 @@ TEST(Pack, EveryCodeIsWhereTheLayoutSays) {
     for (int64_t at = 0; at < kRows * kColumns; ++at)
       ASSERT_EQ(readCode(weight.layout, packed.const_data_ptr<uint8_t>(),
                          at / kColumns, at % kColumns),
-                low + at % count);
+                low + (at + at / kColumns) % count);
   }
 }
 
