@@ -82,6 +82,13 @@ bool isOutsideMemory(const c10::Storage &storage) {
   return !findings.add(storage, isInPrivateFileMapping(storage.data()));
 }
 
+bool isVouchedFor(const c10::Storage &storage) {
+  Findings &findings = Findings::get();
+  std::scoped_lock lock(findings.mutex);
+  auto found = findings.known.find(storage.unsafeGetStorageImpl());
+  return found != findings.known.end() && found->second.isTrusted;
+}
+
 void freezeStorage(const c10::Storage &storage) {
   Findings &findings = Findings::get();
   std::scoped_lock lock(findings.mutex);

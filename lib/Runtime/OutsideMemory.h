@@ -14,6 +14,9 @@ bool isOutsideMemory(const c10::Storage &storage);
 
 bool isInPrivateFileMapping(const void *data);
 
+/// Whether the user has frozen it, or it has been found to be a checkpoint's.
+bool isVouchedFor(const c10::Storage &storage);
+
 } // namespace husk::runtime
 
 #endif // HUSK_LIB_RUNTIME_OUTSIDEMEMORY_H

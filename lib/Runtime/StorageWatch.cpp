@@ -164,7 +164,10 @@ static int64_t getVersion(const at::Tensor &tensor) {
 StorageStamp::StorageStamp(const at::Tensor &tensor)
     : isOutside(isOutsideMemory(tensor.storage())),
       data(tensor.storage().data()), wasWritten(watch(tensor.storage())),
-      version(getVersion(tensor)) {}
+      version(getVersion(tensor)) {
+  // With somebody else's hook on it, a write would go unreported.
+  isOutside |= !wasWritten && !isVouchedFor(tensor.storage());
+}
 
 bool StorageStamp::isCurrent(const at::Tensor &tensor) const {
   return !isOutside && tensor.storage().data() == data &&

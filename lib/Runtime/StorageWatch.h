@@ -29,7 +29,8 @@ public:
 
 private:
   const void *data;
-  /// Null where the storage cannot be hooked; then `version` stands in.
+  /// Null where the storage cannot be hooked. If it is frozen, `version` stands
+  /// in.
   std::shared_ptr<const std::atomic<bool>> wasWritten;
   int64_t version;
 };

@@ -32,6 +32,15 @@ TEST(StorageStamp, SeesAWriteThatMovesNoVersionCounter) {
   EXPECT_FALSE(first.isCurrent(tensor));
 }
 
+#if __has_include(<c10/core/StorageMaterializer.h>)
+TEST(StorageStamp, IsNeverCurrentUnderAnotherHook) {
+  at::Tensor tensor = at::ones({8});
+  tensor.storage().unsafeGetStorageImpl()->set_materializer(
+      [](c10::StorageImpl *) {});
+  EXPECT_FALSE(StorageStamp(tensor).isCurrent(tensor));
+}
+#endif
+
 TEST(StorageStamp, DoesNotKeepTheStorageAlive) {
   at::Tensor tensor = at::ones({8});
   auto storage = tensor.storage().getWeakStorageImpl();
