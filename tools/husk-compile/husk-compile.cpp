@@ -7,6 +7,7 @@
 #include "husk/Dialect/Husk/Transforms/Passes.h"
 #include "husk/InitAll.h"
 #include "husk/Target/Program/Export.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/AsmState.h"
 #include "mlir/Parser/Parser.h"
 #include "mlir/Pass/PassManager.h"
@@ -57,8 +58,10 @@ struct Options {
       "tuning",
       cl::desc("A table of CUDA schedules (default: the built-in one)"),
       cl::value_desc("file"), cl::cat(category)};
-  cl::opt<bool> fuse{"fuse", cl::desc("Do more than desugar (default: on)"),
-                     cl::init(true), cl::cat(category)};
+  cl::opt<bool> fuse{
+      "fuse",
+      cl::desc("Off leaves only common ops on plain tensors (default: on)"),
+      cl::init(true), cl::cat(category)};
   cl::opt<bool> optimize{
       "optimize",
       cl::desc("Speed up the ops between the products (default: on)"),
@@ -88,6 +91,8 @@ static LogicalResult runPasses(ModuleOp module, const Options &options) {
         {.tangents = llvm::to_vector_of<unsigned>(options.tangents)}));
   if (options.moveToGPU)
     manager.addPass(husk::createMoveToGPUPass());
+  if (!options.fuse)
+    manager.addNestedPass<func::FuncOp>(husk::createExpandProductsPass());
   if (options.emit < Stage::Fused || !options.fuse)
     return manager.run(module);
   husk::buildFusePipeline(manager);

@@ -89,3 +89,19 @@ func.func @bias(%x: !x, %w: !husk.packed<4, 8>) {
   %0 = husk.dequant_matmul %x, %w bias %x : (!x, !husk.packed<4, 8>, !x) -> !husk.tensor<4xf32>
   return
 }
+
+// -----
+
+func.func @item_of_many(%t: !husk.tensor<?x2xf32>) {
+  // expected-error @below {{takes a tensor of one element}}
+  %0 = husk.item %t : !husk.tensor<?x2xf32> -> f64
+  return
+}
+
+// -----
+
+func.func @item_of_another_kind(%t: !husk.tensor<f32>) {
+  // expected-error @below {{can't give 'i64' for 'f32'}}
+  %0 = husk.item %t : !husk.tensor<f32> -> i64
+  return
+}

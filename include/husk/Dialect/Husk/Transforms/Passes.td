@@ -97,6 +97,15 @@ def SplitBatchesPass : Pass<"husk-split-batches", "::mlir::func::FuncOp"> {
                         "The most matrices that a batch is split into">];
 }
 
+def ExpandProductsPass : Pass<"husk-expand-products", "::mlir::func::FuncOp"> {
+  let summary = "Spell out the operators that hide a product with a quantized weight";
+  let description = [{
+    An operator such as `_weight_int4pack_mm` becomes the ops that decode its weight,
+    and an `mm`. `_int_mm` on the CPU becomes an `mm` of `i32`. This is for tools that
+    know only PyTorch's common operators, as ONNX's exporter does.
+  }];
+}
+
 def NormalizeIntegerProductsPass
     : Pass<"husk-normalize-integer-products", "::mlir::func::FuncOp"> {
   let summary = "Leave an integer weight no use but products with signed activations";

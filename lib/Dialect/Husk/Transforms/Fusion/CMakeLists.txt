@@ -1,4 +1,5 @@
 add_husk_library(HuskFusion
+  ExpandProducts.cpp
   FormAlgebra.cpp
   FormFinder.cpp
   FormOfWrites.cpp
@@ -10,4 +11,5 @@ add_husk_library(HuskFusion
   RemoveMutation.cpp
   RowLookup.cpp
   SplitBatches.cpp
+  UnknownUses.cpp
   LINK HuskAnalysis)

@@ -3,6 +3,7 @@
 
 #include "Product.h"
 #include "RowLookup.h"
+#include "UnknownUses.h"
 #include "husk/Dialect/Husk/Analysis/Entry.h"
 #include "husk/Dialect/Husk/IR/FunctionBook.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
@@ -43,6 +44,9 @@ private:
   FunctionBook book;
   /// The ops that compute a weight.
   DenseSet<Operation *> inRecipes;
+  /// The users of the weights that have been reported, and all that those
+  /// depend on.
+  DenseSet<Operation *> reported;
 };
 
 struct FuseDequantMatmulPass final
@@ -82,6 +86,8 @@ static std::string getSourceLine(Location loc, bool isOutermost) {
 PackOp Fusion::pack(const Weight &weight, Type element,
                     function_ref<Recipe()> outline) {
   TorchOp user = weight.user;
+  reported.insert(user);
+  reported.insert_range(Slice::of(weight, aliasing).ops);
   size_t index = reports.size();
   Attribute measured =
       layouts && index < layouts.size() ? layouts[index] : Attribute();
@@ -178,6 +184,9 @@ void Fusion::run() {
                  [&] { return Recipe::outline(lookup->weight, aliasing); }))
       lookup->replace(packed);
   }
+
+  for (const Weight &weight : findUnknownUses(entry, provenance, reported))
+    pack(weight, Type(), nullptr);
 }
 
 void FuseDequantMatmulPass::runOnOperation() {
