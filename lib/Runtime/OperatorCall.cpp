@@ -124,7 +124,7 @@ private:
   /// Whether the program says which those are. Otherwise its results are the
   /// tensors that turn out to be defined.
   bool knowsReturns;
-  bool records;
+  bool records, tracks;
   c10::DispatchKeySet excluded;
   /// The tensors, and the device's random numbers, that are saved before it.
   Registers saved;
@@ -146,6 +146,7 @@ OperatorCall::OperatorCall(const Encoded &encoded)
     : handle(findOperator(encoded.fields.at("schema"))), results(encoded.out),
       knowsReturns(encoded.fields.contains("absent")),
       records(encoded.fields.at("autograd") == "record"),
+      tracks(encoded.fields.at("autograd") == "track"),
       // The trace was taken below autocast, so it already holds the casts.
       excluded(c10::autocast_dispatch_keyset),
       commits(encoded.fields.value("commits", false)) {
@@ -249,13 +250,25 @@ void OperatorCall::checkShapes(Frame &frame) const {
   }
 }
 
+static bool isTrained(const c10::IValue &value) {
+  return value.isTensor() && value.toTensor().requires_grad();
+}
+
 void OperatorCall::operator()(Frame &frame) const {
   for (const Argument &argument : arguments)
     frame.stack.push_back(argument.build(frame));
   if (!frame.setting.isRecorded)
     saveEffects(frame);
   {
-    c10::AutoGradMode gradMode(records);
+    // A view that is made with gradients off could never be given a history by
+    // a write.
+    auto needsGradient = [](const c10::IValue &value) {
+      return value.isList() ? std::ranges::any_of(value.toListRef(), isTrained)
+                            : isTrained(value);
+    };
+    c10::AutoGradMode gradMode(
+        records || (tracks && c10::GradMode::is_enabled() &&
+                    std::ranges::none_of(frame.stack, needsGradient)));
     c10::impl::ExcludeDispatchKeyGuard keys(excluded);
     handle.callBoxed(frame.stack);
   }

@@ -146,8 +146,10 @@ static Action decodeArithmetic(const std::string &op, const Encoded &encoded) {
               "the runtime has no instruction ", op);
 
   // These are Python's comparisons: signed, and with a NaN false but for `!=`.
-  static const std::set<std::string> ofIntegers = {"eq",  "ne",  "slt", "sle", "sgt", "sge"},
-                                     ofFloats = {"oeq", "une", "olt", "ole", "ogt", "oge"};
+  static const std::set<std::string> ofIntegers = {"eq",  "ne",  "slt",
+                                                   "sle", "sgt", "sge"},
+                                     ofFloats = {"oeq", "une", "olt",
+                                                 "ole", "ogt", "oge"};
   std::string predicate = encoded.fields.at("predicate");
   bool isFloat = op == "arith.cmpf";
   TORCH_CHECK((isFloat ? ofFloats : ofIntegers).contains(predicate),

@@ -20,10 +20,13 @@ static auto compute(Body body) {
   return std::move(*result);
 }
 
+static Loading choose(bool maps) { return maps ? Loading::Map : Loading::Read; }
+
 void husk::python::bindFiles(py::module_ &module) {
   using Metadata = std::map<std::string, std::string>;
-  module.def("read_tensors", [](const Path &path) {
-    TensorFile file = compute([&] { return TensorFile::read(path); });
+  module.def("read_tensors", [](const Path &path, bool maps) {
+    TensorFile file =
+        compute([&] { return TensorFile::read(path, choose(maps)); });
     return std::pair(std::move(file.tensors), std::move(file.metadata));
   });
   module.def("write_tensors", [](const Path &path, NamedTensors tensors,
@@ -35,8 +38,8 @@ void husk::python::bindFiles(py::module_ &module) {
   module.def("checksum", computeChecksum);
 
   py::class_<ProgramFile>(module, "ProgramFile")
-      .def(py::init([](const Path &path) {
-        return compute([&] { return ProgramFile::read(path); });
+      .def(py::init([](const Path &path, bool maps) {
+        return compute([&] { return ProgramFile::read(path, choose(maps)); });
       }))
       .def_static("write",
                   [](const Path &path, std::string_view manifest,
@@ -54,9 +57,10 @@ void husk::python::bindFiles(py::module_ &module) {
       .def_readonly("tensors", &ProgramFile::tensors);
 
   py::class_<Program>(module, "Program")
-      .def(py::init([](const Path &path, std::optional<c10::Device> device) {
-        return compute([&] { return Program(path, device); });
-      }))
+      .def(py::init(
+          [](const Path &path, std::optional<c10::Device> device, bool maps) {
+            return compute([&] { return Program(path, device, choose(maps)); });
+          }))
       .def_property_readonly("file", &Program::getFile)
       .def("run",
            [](Program &program, const NamedTensors &inputs,

@@ -57,7 +57,9 @@ locate(const py::list &arguments) {
   std::vector<uintptr_t> addresses;
   for (const c10::IValue &value : toValues(arguments)) {
     if (!value.isTensor()) {
-      numbers.push_back(value.isInt() ? value.toInt() : std::bit_cast<int64_t>(value.toDouble()));
+      numbers.push_back(value.isInt()
+                            ? value.toInt()
+                            : std::bit_cast<int64_t>(value.toDouble()));
       addresses.push_back(0);
       continue;
     }

@@ -31,6 +31,10 @@ class Ambient(NamedTuple):
     backends: tuple[bool, ...]
 
 
+def is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def current() -> Ambient:
     dispatch_modes = torch._C._len_torch_dispatch_stack()
     faking = bool(
@@ -48,7 +52,7 @@ def current() -> Ambient:
         torch._C._len_torch_function_stack(),
         faking,
         dispatch_modes - faking,
-        forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active(),
+        is_transformed(),
         tuple(map(operator.call, _BACKENDS)),
     )
 

@@ -104,24 +104,24 @@ class Compiled:
 
     def specialize(self, arguments: list[Any]) -> Specialization:
         """Compiles for `arguments` without running. Raises what keeps that from working."""
-        with self._tracing(arguments) as traced:
+        with self._tracing(self._target, arguments) as traced:
             return self._add(traced, _ambient.current())
 
     def build(self, arguments: list[Any]) -> tuple[Trace, Builds]:
         """The same, for a program that is to be saved."""
-        with self._tracing(arguments) as traced:
+        with self._tracing(dataclasses.replace(self._target, is_saved=True), arguments) as traced:
             return traced, Builds(traced, self._options, self._place)
 
     @contextlib.contextmanager
-    def _tracing(self, arguments: list[Any]) -> Iterator[Trace]:
+    def _tracing(self, target: Target, arguments: list[Any]) -> Iterator[Trace]:
         with TURN.taken() as is_taken:
             if not is_taken or TURN.is_mine:
                 raise HuskError("Husk can't export while a function that it traces is running")
             arguments = arguments + _ambient.function_modes(_ambient.current())
-            traced = trace(self._target, arguments, self._policy, is_live=False)
+            traced = trace(target, arguments, self._policy, is_live=False)
             if traced.may_pass:
-                rehearse(self._target, arguments)
-                traced = trace(self._target, arguments, self._policy, is_live=False)
+                rehearse(target, arguments)
+                traced = trace(target, arguments, self._policy, is_live=False)
             if traced.failure:
                 raise traced.failure
             yield traced
@@ -190,7 +190,9 @@ class Compiled:
                 # A program may run far before it declines, and every later call would pay for that.
                 self._is_full = True
                 if len(declined) > MAX_TRACES // 2:
-                    self._entries = tuple(e for e in self._entries if e not in declined or e is latest)
+                    self._entries = tuple(
+                        e for e in self._entries if e not in declined or e is latest
+                    )
                 if not any(isinstance(entry, Fallback) for entry in self._entries):
                     self._fall_back(
                         "limit",

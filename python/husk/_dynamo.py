@@ -1,6 +1,8 @@
 """Looks at the frame that Dynamo is compiling, for what it would get wrong without a word."""
 
+import dis
 import functools
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -57,6 +59,28 @@ def _find_overrides(cls: type) -> Iterator[str]:
                 yield name
 
 
+def _stores_to_others(code: types.CodeType) -> bool:
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return any(op.opname == "STORE_ATTR" and before.argval != "self" for before, op in pairs)
+
+
+def _find_store_through_alias(frame: Any, graph: fx.GraphModule) -> str | None:
+    """A method such as `contiguous` may give an input itself. Dynamo takes that for a new tensor,
+    and has by now dropped what was stored to it."""
+    methods = {
+        node.target
+        for source in graph.graph.find_nodes(op="placeholder")
+        for node in source.users
+        if node.op == "call_method"
+        and node.meta.get("example_value") is source.meta.get("example_value")
+    }
+    for code in frame.output.traced_code:
+        named = methods.intersection(code.co_names)
+        if named and is_users(code.co_filename) and _stores_to_others(code):
+            return str(min(named))
+    return None
+
+
 def find_misreading(frame: Any, graph: fx.GraphModule) -> str | None:
     """What Dynamo is known to misread among the subclasses of `frame`, if anything."""
     variables = [v for v in frame.output.input_source_to_var.values() if is_a(v, TensorVariable)]
@@ -68,6 +92,8 @@ def find_misreading(frame: Any, graph: fx.GraphModule) -> str | None:
     for code in frame.output.traced_code:
         if "as_subclass" in code.co_names and is_users(code.co_filename):
             return "what as_subclass gives"
+    if method := _find_store_through_alias(frame, graph):
+        return f"a store to the tensor that {method} gives back"
 
     nodes = [*graph.graph.nodes, *(variable.as_proxy().node for variable in variables)]
     tensors = [node.meta.get("example_value") for node in nodes]

@@ -1,6 +1,5 @@
 """`husk.jit`'s choice of what to make symbolic: the sizes and numbers that it has seen change."""
 
-import collections
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -9,7 +8,6 @@ import torch
 
 from husk._objects import is_a
 from husk._trace import Dynamic, FreeDims, Policy, Snapshot, Trace
-from husk._trace.readings import Log, list_readings
 from husk._trace.snapshot import Node
 from husk._trace.tensors import has_plain_layout
 
@@ -25,12 +23,6 @@ class History(Policy):
         self._routes: set[frozenset[Hashable]] = set()
         self._numbers: dict[Hashable, set[tuple[Any, ...]]] = {}
         self._made: set[tuple[str, ...]] = set()
-        #: By each place where a number is read: those that the first trace got. Those where later
-        #: ones got others, and what the latest trace read.
-        self._first_readings: dict[Hashable, set[float]] = {}
-        self._varied_readings: set[Hashable] = set()
-        self._readings: Log = {}
-        self._reads_values = self._is_committed = False
         #: The choice being tried, and those that could not be traced.
         self._choice: frozenset[Hashable] = frozenset()
         self._failed: set[frozenset[Hashable]] = set()
@@ -38,15 +30,8 @@ class History(Policy):
         self._has_given_up = False
         self._has_backward = False
 
-    @property
-    def needs_readings(self) -> bool:  # type: ignore[override]
-        return self._reads_values and not (self._has_given_up or self._is_committed)
-
     def choose(self, snapshot: Snapshot) -> Dynamic:
-        dynamic = Dynamic()
-        if self.needs_readings:
-            dynamic = Dynamic({}, {}, self._readings, frozenset(self._varied_readings))
-        chosen = set(dynamic.free_readings)
+        dynamic, chosen = Dynamic(), set()
 
         def label(place: Hashable, value: float) -> str | None:
             """Numbers that have changed alike are taken to be equal."""
@@ -62,7 +47,7 @@ class History(Policy):
                 continue
             for key, value in node.entries.items():
                 is_number = type(value) in (int, float) and abs(value) < _LIMITS[type(value)]
-                if is_number and (name := label((node.path, key, type(value)), value)):
+                if is_number and (name := label((node.path, key, type(value) is int), value)):
                     dynamic.numbers[node, key] = name
             if is_a(node.value, torch.Tensor) and has_plain_layout(node.value):
                 sizes = node.value.size()
@@ -81,11 +66,8 @@ class History(Policy):
             for site, numbers in trace.numbers.items():
                 self._numbers.setdefault(site, set()).update(numbers)
             self._made.add(trace.made)
-            self._note_readings(trace)
             self._has_given_up = trace.failure is not None
             self._has_backward |= trace.differentiation is not None
-        elif trace.lacks_readings and not (self._reads_values or self._is_committed):
-            self._reads_values = True
         elif trace.failure or (trace.undifferentiated and self._has_backward):
             self._failed.add(self._choice)
             return None if trace.failure else trace.undifferentiated
@@ -97,16 +79,6 @@ class History(Policy):
         elif not trace.expects_fakes and not any(_is_among(trace.made, m) for m in self._made):
             return "with fake tensors the function gives a value that it has not with real ones"
         return None
-
-    def _note_readings(self, trace: Trace) -> None:
-        self._readings, found = trace.readings, collections.defaultdict(set)
-        self._is_committed |= trace.is_committed
-        for key, number in list_readings(trace.readings):
-            found[key].add(number)
-        self._reads_values |= bool(found)
-        self._varied_readings.update(
-            key for key, own in found.items() if self._first_readings.setdefault(key, own) != own
-        )
 
     def _has_seen(self, calls: tuple[Hashable, set[tuple[Any, ...]]]) -> bool:
         def fits(fake: tuple[Any, ...], real: tuple[Any, ...]) -> bool:

@@ -1,15 +1,23 @@
-"""Finds the regions of a function that runs in Python, for `husk.explain`."""
+"""Finds the regions and the weights of a function that runs in Python, for `husk.explain`."""
 
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
+from husk._files.contents import identify_storage
+from husk._objects import is_a
 from husk._regions import Receiver, has_weights, is_quantized, unreceived
 from husk._targets import list_arguments, make_target
 from husk._trace.patches import TURN
+from husk._trace.places import find_place, spell
 from husk._trace.snapshot import Snapshot
 from husk._trace.survey import undone
+from husk._trace.tensors import has_plain_layout, is_wrapper
+from husk.report import Product
 
 
 class Call(NamedTuple):
@@ -20,39 +28,90 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class _Survey(Receiver):
+def _is_low_bit(tensor: torch.Tensor, op: str) -> bool:
+    """Words count if they are unpacked, and vectors if they go to another library."""
+    is_foreign = not op.startswith("aten::")
+    is_narrow = tensor.element_size() == 1 and tensor.dtype != torch.bool
+    is_packed = tensor.dtype in (torch.int16, torch.int32) and (is_foreign or "shift" in op)
+    return (is_narrow or is_packed) and (is_foreign or sum(n > 1 for n in tensor.shape) > 1)
+
+
+class Survey(Receiver):
     sees_traces = True
 
-    def __init__(self, snapshot: Snapshot, model: object) -> None:
-        self._snapshot, self._model = snapshot, model
+    def __init__(self, model: object) -> None:
+        self._model, self._is_in_region = model, False
+        self.snapshot: Snapshot | None = None
+        #: The first call of each region.
         self.calls: dict[int, Call] = {}
+        #: By their names, the low-bit tensors that are used outside of all regions.
+        self.products: dict[str, Product] = {}
+        self._names: dict[int, str] = {}
+        self._named = 0
 
-    def _note(self, subject: object, function: Any, args: Any, kwargs: Any) -> None:
-        node = self._snapshot.find(subject)
+    @contextlib.contextmanager
+    def _region(self, subject: object, function: Any, args: Any, kwargs: Any) -> Iterator[None]:
+        node = self.snapshot and self.snapshot.find(subject)
         name = node.path if node else type(subject).__name__
         self.calls.setdefault(id(subject), Call(name, function, args, kwargs))
+        self._is_in_region = True
+        try:
+            with unreceived():
+                yield
+        finally:
+            self._is_in_region = False
 
     def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if module is self._model or not has_weights(module):
             return module._call_impl(*args, **kwargs)
-        self._note(module, module, args, kwargs)
-        with unreceived():
+        with self._region(module, module, args, kwargs):
             return module._call_impl(*args, **kwargs)
 
     def call_product(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._note(next(filter(is_quantized, (*args, *kwargs.values()))), function, args, kwargs)
-        with unreceived():
+        weight = next(filter(is_quantized, (*args, *kwargs.values())))
+        with self._region(weight, function, args, kwargs):
             return function(*args, **kwargs)
 
+    def note_operator(self, snapshot: Snapshot, op: str, tensors: list[torch.Tensor]) -> None:
+        plain = (t for t in tensors if has_plain_layout(t) and _is_low_bit(t, op))
+        codes = max(plain, key=torch.Tensor.numel, default=None)
+        if self._is_in_region or codes is None or not (name := self._name(snapshot, codes)):
+            return
+        columns, place = codes.shape[-1] if codes.dim() else 1, spell(find_place() or ("", 0))
+        shape = math.prod(codes.shape[:-1]), columns
+        reason = f"it is used by code that runs in Python, at {op} ({place})"
+        self.products.setdefault(
+            name, Product(name, shape, place, reason=reason, op=op, op_source=place)
+        )
 
-def find_regions(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Call]:
-    """The first call of each. This runs `model`, and undoes all but its input and output."""
-    target, arguments = make_target(model), list_arguments(model, args, kwargs)
+    def _name(self, snapshot: Snapshot, tensor: torch.Tensor) -> str | None:
+        """That of the part of the state which has its storage."""
+        for node in snapshot.nodes[self._named :]:
+            own = node.value
+            if (
+                node.is_state
+                and is_a(own, torch.Tensor)
+                and has_plain_layout(own)
+                and not is_wrapper(own)
+            ):
+                self._names.setdefault(identify_storage(own), node.path)
+        self._named = len(snapshot.nodes)
+        return self._names.get(identify_storage(tensor))
+
+
+def survey(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Survey:
+    """This runs `model`, and undoes all but its input and output."""
+    target, arguments, found = (
+        make_target(model),
+        list_arguments(model, args, kwargs),
+        Survey(model),
+    )
     with TURN.taken() as is_taken:
-        if not is_taken:
-            return []
-        with undone(arguments, target.name_arguments(arguments)) as snapshot:
-            survey = _Survey(snapshot, model)
-            with survey.receiving(has_products=True):
+        if is_taken:
+            labels = target.name_arguments(arguments)
+            with (
+                undone(arguments, labels, found.note_operator) as found.snapshot,
+                found.receiving(has_products=True),
+            ):
                 target.run(arguments)
-    return list(survey.calls.values())
+    return found

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from husk._ambient import is_transformed
 from husk._files.classes import Classes, shorten
 from husk._files.contents import ATTACHMENT, to_bytes
 from husk._files.decoding import Decoder
@@ -26,6 +27,8 @@ class LoadedEntry:
     def __init__(self, program: native.Program, fields: dict[str, Any], classes: Classes) -> None:
         self._program, self._fields, self._classes = program, fields, classes
         self._parameters: dict[str, Any] = dict(fields["parameters"])
+        optional = {spec["name"] for spec in fields["inputs"] if spec.get("optional")}
+        self._required = self._parameters.keys() - optional
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._simulate(make_driver(), args, kwargs)
@@ -34,11 +37,16 @@ class LoadedEntry:
         self, driver: native.SimulatedDriver | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         given = dict(zip(self._parameters, args, strict=False), **kwargs)
-        if len(args) + len(kwargs) != len(given) or given.keys() != self._parameters.keys():
+        if (
+            len(args) + len(kwargs) != len(given)
+            or not self._required <= given.keys() <= self._parameters.keys()
+        ):
             raise HuskError(
                 f"the program takes {list(self._parameters)}, but got {len(args)} positional "
                 f"arguments and the keywords {list(kwargs)}"
             )
+        if is_transformed():
+            raise HuskError("a saved program can't run under a functorch transform or forward AD")
         inputs: dict[str, torch.Tensor] = {}
         for name, value in given.items():
             inputs.update(_flatten(self._parameters[name], value, name))
@@ -120,22 +128,26 @@ def load(
     device: str | torch.device | None = None,
     *,
     classes: Iterable[type] = (),
+    mmap: bool = False,
 ) -> LoadedProgram:
     """Opens a .husk file. It holds native code, and must be trusted like a shared library.
 
     A program for a GPU goes to `device`, or else to that of its first call. An output of a class
     that is neither in `classes` nor torchao's comes as a plain tensor or a dictionary.
+    With `mmap` the weights are mapped and not verified, and the file must stay as it is.
     """
     try:
         place = None if device is None else torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise HuskError(f"unknown device {device!r}: {error}") from None
-    return LoadedProgram(native.Program(Path(path), place), Classes(classes))
+    return LoadedProgram(native.Program(Path(path), place, bool(mmap)), Classes(classes))
 
 
 def _flatten(expected: Any, value: Any, name: str) -> Mapping[str, torch.Tensor]:
     """The inputs in one argument."""
-    if type(value) in PLAIN and expected == {"tensor": name}:
+    # PyTorch leaves private marks on tensors. Any other attribute could have steered the trace.
+    is_bare = type(value) in PLAIN and all(str(key).startswith("_") for key in vars(value))
+    if is_bare and expected == {"tensor": name}:
         return {name: value}
     if isinstance(value, dict) and type(expected) is dict and "wrapper" in expected:
         return {f"{name}.{key}": v for key, v in value.items() if type(v) in PLAIN}

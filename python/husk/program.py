@@ -1,5 +1,6 @@
 """`husk.export`, `husk.save` and `husk.explain`."""
 
+import copy
 import dataclasses
 import json
 import os
@@ -11,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from husk._compiled import Compiled
-from husk._exported.module import export_variant
+from husk._exported.module import export_variants
 from husk._files.saving import EntryPoint, write_programs
 from husk._files.variants import Examples, Variant, find_variants
 from husk._gpus import apply_target
@@ -19,7 +20,7 @@ from husk._jit import unwrap
 from husk._native import native
 from husk._options import Options
 from husk._signature import Signature
-from husk._survey import find_regions
+from husk._survey import survey
 from husk._trace import Target
 from husk._trace.places import find_place
 from husk.errors import HuskError, UnsupportedError
@@ -44,8 +45,19 @@ class Program:
     ) -> None:
         if not callable(model):
             raise HuskError(f"the model must be a module or a function, not {type(model).__name__}")
-        model = self._model = unwrap(model)
-        signature = self._signature = Signature(model, args, kwargs, dynamic_shapes)
+        signature = Signature(unwrap(model), args, kwargs, dynamic_shapes)
+        signature.check(arguments := signature.flatten(args, kwargs))
+        self._compile(unwrap(model), signature, arguments, options)
+
+    def _compile(
+        self, model: Any, signature: Signature, arguments: list[Any], options: Options
+    ) -> None:
+        self._model, self._signature, self._arguments, self._options = (
+            model,
+            signature,
+            arguments,
+            options,
+        )
         count = len(signature.labels)
 
         def call(arguments: list[Any]) -> Any:
@@ -53,10 +65,16 @@ class Program:
             return arguments[count](*positional, **keywords)
 
         target = Target(call, lambda _: [*signature.labels, ""], find_place() or ("<husk>", 0))
-        self._compiled = Compiled(target, signature, options)
-        arguments = self._arguments = signature.flatten(args, kwargs)
-        signature.check(arguments)
-        self._example = self._compiled.specialize([*arguments, model])
+        self._compiled = Compiled(target, signature, self._options)
+        self._example = self._compiled.specialize([*self._arguments, self._model])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
+        """It traces again, since guards know objects by their identity."""
+        program = memo[id(self)] = object.__new__(Program)
+        with torch.no_grad():
+            model, arguments = copy.deepcopy((self._model, self._arguments), memo)
+            program._compile(model, self._signature, arguments, self._options)
+        return program
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._flatten(args, kwargs)
@@ -112,7 +130,7 @@ class Program:
         """
         with torch.no_grad():
             examples, variants = self._trace_apart()
-            return export_variant(next(variants), examples, self._signature)
+            return export_variants(variants, examples, self._signature)
 
     def _trace_apart(self) -> tuple[Examples, Iterator[Variant]]:
         """Traces for a program that will not be able to trace again."""
@@ -194,13 +212,16 @@ def _explain(
         return Program(model, args, kwargs, None, Options()).report()
     except UnsupportedError as error:
         report = Report([], [], fallback=str(error))
-    for call in find_regions(model, args, kwargs) if has_regions else ():
+    if not has_regions:
+        return report
+    found = survey(model, args, kwargs)
+    report.unfused.extend(found.products.values())
+    for call in found.calls.values():
         name, is_module = call.name, isinstance(call.function, torch.nn.Module)
         own = _explain(call.function, call.args, call.kwargs, has_regions=is_module)
-        for products, found in ((report.fused, own.fused), (report.unfused, own.unfused)):
+        for products, more in ((report.fused, own.fused), (report.unfused, own.unfused)):
             products += (
-                dataclasses.replace(p, name=f"{name}.{p.name}" if is_module else name)
-                for p in found
+                dataclasses.replace(p, name=f"{name}.{p.name}" if is_module else name) for p in more
             )
         regions = [f"{name}.{inner}" for inner in own.regions] if own.fallback else [name]
         report = dataclasses.replace(

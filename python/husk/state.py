@@ -72,14 +72,16 @@ def load_state(
     *,
     into: torch.nn.Module | None = None,
     device: str | torch.device = "cpu",
+    mmap: bool = False,
 ) -> dict[str, Any]:
     """Reads a safetensors file or a folder of them, and with `into` puts it into that module.
 
     It builds only torchao's classes, those in `classes`, and those in PyTorch's safe globals.
-    Tensors on the CPU map the file, and a write to them does not reach it.
+    With `mmap` the tensors map the file, which must then stay as it is, and their values are not
+    verified. A write to them does not reach the file.
     """
     path, known, place = Path(path), Classes(classes), torch.device(device)
-    tensors, metadata = shards.read(path)
+    tensors, metadata = shards.read(path, bool(mmap))
     if "husk.program" in metadata:
         raise FileError(f"{path} holds a program; open it with husk.load")
     if place.type != "cpu":

@@ -97,7 +97,7 @@ def test_autocast():
 
 def test_fallback_warns_once_with_the_cause():
     def function(x):
-        return x[x > 0].sum()
+        return sum(x[x > limit].sum() for limit in range(9))
 
     fast = torch.compile(function, backend="husk", fullgraph=True)
     with warnings.catch_warnings(record=True) as caught:
@@ -107,7 +107,7 @@ def test_fallback_warns_once_with_the_cause():
             assert fast(x) == function(x)
     (message,) = (str(w.message) for w in caught if w.category is husk.HuskWarning)
     assert f"{__file__}:{function.__code__.co_firstlineno + 1}" in message
-    assert "depends on the data" in message
+    assert "more than 8 results depend on the data" in message
 
 
 def test_an_error_of_the_program_is_eagers():
@@ -171,6 +171,17 @@ def test_a_hook_that_is_added_later():
     with model[0].register_forward_hook(lambda module, args, y: y + 100):
         assert_close(fast(x), model(x))
     assert_close(fast(x), model(x))
+
+
+def test_a_store_through_an_alias_is_declined():
+    def function(x):
+        same = x.contiguous()
+        same.gain = 3
+        return x + 1
+
+    with pytest.warns(husk.HuskWarning, match="the tensor that contiguous gives back"):
+        torch.compile(function, backend="husk")(x := torch.ones(2))
+    assert x.gain == 3
 
 
 def test_a_frame_that_dynamo_would_misread_is_declined():

@@ -1,34 +1,23 @@
 """A float, a number read from a tensor, or a size from the data is an input once it changes."""
 
-import logging
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from formats import Int8Weight
 
 import husk
+from support import quantized_linear, retraces
 
 pytestmark = pytest.mark.filterwarnings("error::husk.HuskWarning")
 
 
-@pytest.fixture
-def count_traces(caplog):
-    """Runs the calls beside eager, and gives the number of traces."""
-
-    def run(function, calls, **tolerance):
-        logger, fast = logging.getLogger("husk"), husk.jit(function)
-        logger.addHandler(caplog.handler)
-        with caplog.at_level(logging.INFO, "husk"):
-            for arguments in calls:
-                torch.testing.assert_close(
-                    fast(*arguments), function(*arguments), equal_nan=True, **tolerance
-                )
-        logger.removeHandler(caplog.handler)
-        return 1 + len({id(record) for record in caplog.records if "again" in record.getMessage()})
-
-    return run
+def count_traces(function, calls):
+    fast = husk.jit(function)
+    with retraces() as messages:
+        for arguments in calls:
+            torch.testing.assert_close(fast(*arguments), function(*arguments), equal_nan=True)
+    return 1 + len(messages)
 
 
 def draw(count, *sizes):
@@ -47,12 +36,12 @@ FLOATS = {
 
 
 @pytest.mark.parametrize("name", FLOATS)
-def test_a_changing_float_takes_two_traces(name, count_traces):
+def test_a_changing_float_takes_two_traces(name):
     calls = [(x, 0.1 + n / 7) for n, x in enumerate(draw(20, 4, 4))]
     assert count_traces(FLOATS[name], calls) == 2
 
 
-def test_floats_round_as_in_python(count_traces):
+def test_floats_round_as_in_python():
     def function(t, u):
         return (t + 1e17) - 1e17, t * 0.0, (t * u) / u, -t, 1 / (u + 3), t < u, t == t
 
@@ -73,24 +62,24 @@ def test_floats_round_as_in_python(count_traces):
         lambda x, t: F.interpolate(x[None], scale_factor=1 + t),
     ],
 )
-def test_a_float_that_must_be_known_is_fixed(function, count_traces):
+def test_a_float_that_must_be_known_is_fixed(function):
     count_traces(function, [(x, 0.25 + n / 4) for n, x in enumerate(draw(5, 4, 4))])
 
 
-def test_an_attribute_decays_beside_a_fused_product(count_traces):
+def test_an_attribute_decays_beside_a_fused_product():
     class Annealed(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.weight, self.gain = Int8Weight.quantize(torch.randn(16, 32)), 1.0
+            self.layer, self.gain = quantized_linear().requires_grad_(False), 1.0
 
         def forward(self, x):
             self.gain *= 0.9
-            return F.linear(x, self.weight) * self.gain
+            return self.layer(x) * self.gain
 
     torch.manual_seed(0)
     model, twin = Annealed(), Annealed()
-    twin.weight, fast = model.weight, husk.jit(model)
-    for x in draw(20, 2, 32):
+    twin.layer, fast = model.layer, husk.jit(model)
+    for x in draw(20, 2, 256):
         torch.testing.assert_close(fast(x), twin(x), atol=1e-3, rtol=1e-3)
         assert type(model.gain) is float and model.gain == twin.gain
 
@@ -108,12 +97,12 @@ READS = {
 
 
 @pytest.mark.parametrize("name", READS)
-def test_what_is_read_from_a_tensor_becomes_an_input(name, count_traces):
+def test_what_is_read_from_a_tensor_becomes_an_input(name):
     function, most = READS[name]
     assert count_traces(function, [(x,) for x in draw(20, 64)]) <= most
 
 
-def test_results_may_be_empty_and_inputs_of_any_size(count_traces):
+def test_results_may_be_empty_and_inputs_of_any_size():
     def function(x):
         kept = x[x > 1]
         return kept.mean() if kept.numel() else x.min(), kept
@@ -133,6 +122,7 @@ def test_a_failed_guard_undoes_the_writes_before_it():
         assert mine == theirs
 
 
+@torch.enable_grad()
 def test_gradients_follow_the_values():
     def function(x, t):
         return (x[x > 0] * t).square().sum() / x.detach().abs().max().item()

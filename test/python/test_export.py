@@ -1,5 +1,6 @@
 """husk.export, and the IR that it shows."""
 
+import copy
 import re
 
 import pytest
@@ -125,8 +126,17 @@ def test_wrong_requests(program):
 
 def test_what_cannot_be_exported():
     def function(x):
-        return x.nonzero()
+        return x.tolist()
 
-    with pytest.raises(husk.UnsupportedError, match=r"test_export.py:\d+: .*aten.nonzero"):
+    with pytest.raises(husk.UnsupportedError, match=r"test_export.py:\d+: .*tolist"):
         husk.export(function, (torch.ones(2),))
-    assert "aten.nonzero" in husk.explain(function, torch.ones(2)).fallback
+    assert "tolist" in husk.explain(function, torch.ones(2)).fallback
+
+
+def test_a_deep_copy_has_a_model_of_its_own():
+    layer, x = quantized_linear(), torch.randn(2, 256)
+    program = husk.export(layer, (x,))
+    twin, expected = copy.deepcopy(program), program(x)
+    layer.bias.add_(1)
+    assert twin(x).equal(expected)
+    assert not program(x).equal(expected)

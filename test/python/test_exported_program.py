@@ -1,5 +1,6 @@
 """Program.to_exported_program, and the tools that take it."""
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -66,6 +67,44 @@ def test_weights_stay_quantized_and_aotinductor_takes_them(tmp_path):
         exported, package_path=str(tmp_path / "model.pt2")
     )
     assert_close(torch._inductor.aoti_load_package(package)(x), model(x))
+
+
+def hide_int4():
+    codes = torch.randint(16, (64, 256), dtype=torch.int32)
+    packed, planes = torch._convert_weight_to_int4pack_for_cpu(codes, 1), torch.rand(8, 64, 2) / 50
+    return lambda x: torch._weight_int4pack_mm_for_cpu(x, packed, 32, planes)
+
+
+def hide_int8():
+    codes, scale = torch.randint(-99, 99, (16, 256), dtype=torch.int8), torch.rand(16) / 50
+    return lambda x: torch._weight_int8pack_mm(x, codes, scale)
+
+
+def hide_integers():
+    codes = torch.randint(-99, 99, (256, 16), dtype=torch.int8)
+    return lambda x: torch._int_mm((x * 9).to(torch.int8), codes).float() / 50
+
+
+@pytest.mark.parametrize(
+    "make", [hide_int4, hide_int8, hide_integers, lambda: quantized_linear(outputs=16)]
+)
+def test_onnx_takes_hidden_products_and_keeps_small_weights_quantized(make, tmp_path):
+    model, x, path = make(), torch.randn(7, 256), tmp_path / "model.onnx"
+    assert_close(run_onnx(export(model), path, x), model(x))
+    stored = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
+    assert max(stored, key=lambda array: array.size).itemsize == 1
+
+
+def test_a_size_of_one_is_refused_where_the_model_treats_it_apart():
+    def function(x):
+        return x.sum(0) * (2 if x.shape[0] == 1 else 1)
+
+    program = husk.export(function, (torch.zeros(3, 2),), dynamic_shapes=ROWS)
+    with pytest.warns(husk.HuskWarning, match="if dimension 0 of x is 1"):
+        module = program.to_exported_program().module()
+    assert module(torch.ones(2, 2)).tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="dimension 0 of x can't be 1"):
+        module(torch.ones(1, 2))
 
 
 def test_a_llama_reaches_onnx(tmp_path):

@@ -394,7 +394,7 @@ def branch(gradient):
     [
         (count_in_python, "changes COUNTS"),
         (count_in_a_tensor, "writes to a tensor"),
-        (branch, "reads the value of a tensor"),
+        (branch, "backward pass needs the value of a tensor"),
     ],
 )
 def test_a_backward_with_effects_runs_eagerly_and_once(effect, reason):

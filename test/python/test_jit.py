@@ -267,10 +267,10 @@ def test_a_wrapper_that_holds_itself():
 
 
 def test_retracing_names_the_guard_and_stops():
-    fast = husk.jit(lambda x: x * x.gain)
+    fast = husk.jit(lambda x: x * float(x.gain))
     with retraces() as messages, warns_once(f"traced {MAX_TRACES} times"):
         for gain in range(MAX_TRACES + 3):
-            assert fast(instance(sc.Bare, 1, gain=gain / 2)) == instance(sc.Bare, 1) * gain / 2
+            assert fast(instance(sc.Bare, 1, gain=str(gain))) == instance(sc.Bare, 1) * gain
     assert len(messages) == MAX_TRACES - 1
     assert messages[0].endswith("tracing again, since x changed in its entry 'gain'")
 

@@ -14,6 +14,7 @@ import torch
 
 import husk
 from husk._tools import find_tool
+from husk._trace import Snapshot
 from husk._trace.patches import TURN
 from support import assert_accurate, assert_close, quantized_linear, tiny_llama
 
@@ -115,6 +116,26 @@ def test_ctrl_c_during_a_symbolic_trace():
     assert state["last"] is last and dict(vars(torch.Tensor)) == members
     state["stop"] = False
     assert fast(torch.ones(3)).tolist() == [3, 3, 3]
+
+
+def test_ctrl_c_waits_until_a_trace_is_undone(monkeypatch):
+    def restore(snapshot):
+        signal.raise_signal(signal.SIGINT)
+        original(snapshot)
+
+    state, original = {"x": torch.ones(2)}, Snapshot.restore
+    fast = husk.jit(lambda state: state["x"] + 1)
+    fast(state)
+    longer = state["x"] = torch.ones(3)
+    monkeypatch.setattr(Snapshot, "restore", restore)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fast(state)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert state["x"] is longer
 
 
 def count_resident_bytes():

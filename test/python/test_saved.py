@@ -70,8 +70,8 @@ def test_the_file_is_safetensors_with_the_weights_under_their_names(saved):
     assert [product.name for product in husk.load(path).report().fused] == ["weight"]
 
 
-def test_weights_are_mapped(saved):
-    program = husk.load(saved[0])
+def test_weights_can_be_mapped(saved):
+    program = husk.load(saved[0], mmap=True)
     address = program._program.file.tensors["weight"].data_ptr()
     lines = Path("/proc/self/maps").read_text().splitlines()
     ranges = [line.split()[0].split("-") for line in lines if line.endswith(str(saved[0]))]
@@ -100,7 +100,7 @@ def test_a_wrong_input_is_named(saved, x, message):
         (flip("husk.code.0"), "'husk.code.0' does not match its checksum"),
         (flip("husk.manifest"), "manifest does not match its checksum"),
         (lambda header, _: header["bias"].update(dtype="I32"), "'bias' is missing, or has another"),
-        (lambda header, _: header["__metadata__"].update({"husk.program": "2"}), "newer Husk"),
+        (lambda header, _: header["__metadata__"].update({"husk.program": "3"}), "newer Husk"),
         (lambda header, _: header.pop("__metadata__"), "holds no Husk program"),
         (lambda _, data: data.pop(), "is truncated"),
         (lambda _, data: data.append(0), "leave bytes over"),
@@ -112,9 +112,9 @@ def test_a_damaged_file_is_refused(saved, tmp_path, change, message):
 
 
 def test_damaged_weights_are_found_on_request(saved, tmp_path):
-    assert native.ProgramFile(saved[0]).find_damage() == []
+    assert native.ProgramFile(saved[0], True).find_damage() == []
     damaged = rewrite(saved[0], tmp_path / "damaged.husk", flip("weight"))
-    assert native.ProgramFile(damaged).find_damage() == ["weight"]
+    assert native.ProgramFile(damaged, True).find_damage() == ["weight"]
 
 
 @pytest.mark.skipif(not host_has("sse2") or host_has("fma4"), reason="needs x86 without FMA4")
@@ -368,6 +368,6 @@ def test_version_1_opens():
     """The file is kept as it is. Its calls were recorded from eager PyTorch."""
     calls = safetensors.torch.load_file(DATA / "version1.calls.safetensors")
     loaded = husk.load(DATA / "version1.husk")
-    assert native.ProgramFile(DATA / "version1.husk").find_damage() == []
+    assert native.ProgramFile(DATA / "version1.husk", True).find_damage() == []
     for step in range(3):
         assert_close(loaded(calls[f"{step}.input"]), calls[f"{step}.output"])

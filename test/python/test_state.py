@@ -260,6 +260,7 @@ def edit(path, old, new):
     end = 8 + int.from_bytes(content[:8], "little")
     header = content[8:end].replace(old, new)
     assert header != content[8:end]
+    header = header.replace(b"husk.checksums", b"unused")
     path.write_bytes(len(header).to_bytes(8, "little") + header + content[end:])
 
 
@@ -297,6 +298,7 @@ def test_a_damaged_file_loads_or_raises_husks_own_error(path):
     header = json.loads(original[8:end])
     for _ in range(1500):
         metadata = dict(header["__metadata__"])
+        metadata.pop("husk.checksums", None)
         key = rng.choice(["husk.state", "husk.flags"])
         words = metadata[key].replace(":", " : ").replace(",", " , ").split(" ")
         places = [at for at, word in enumerate(words) if word not in ("", ":", ",")]

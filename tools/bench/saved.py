@@ -67,7 +67,7 @@ def compile_apart(path: Path, shape: dict[str, int], options: dict[str, str]) ->
 
 def count_payload(path: Path) -> int:
     """The bytes of the packed weights and the other parameters."""
-    tensors = native.ProgramFile(path).tensors
+    tensors = native.ProgramFile(path, True).tensors
     return sum(t.nbytes for name, t in tensors.items() if not name.startswith("husk."))
 
 

@@ -33,15 +33,17 @@ def run(options: dict[str, Any]) -> None:
             Path(folder, name).unlink(missing_ok=True)
             libraries[name][0](state, Path(folder, name))
 
-        def load(name: str) -> None:
-            # Both map the file, so only reading the values loads them.
-            for tensor in libraries[name][1](Path(folder, name)).values():
+        def load(name: str, **options: bool) -> None:
+            # Of a mapped file, only reading the values loads them.
+            for tensor in libraries[name][1](Path(folder, name), **options).values():
                 tensor.sum()
 
-        steps: dict[str, dict[str, Callable[[], None]]] = {
+        steps: dict[str, dict[str, Callable[[], object]]] = {
             step.__name__: {name: functools.partial(step, name) for name in libraries}
             for step in (save, load)
         }
+        steps["load"]["Husk, mapped"] = functools.partial(load, "Husk", mmap=True)
+        steps["load"]["only reading"] = Path(folder, "Husk").read_bytes
         times = {step: side_by_side(calls, rounds=5, repeats=1) for step, calls in steps.items()}
         rows = [
             [f"{step}, {name}", f"{times[step][name]:.2f}", f"{measure_peak(call) / 1e6:.0f}"]
@@ -49,5 +51,9 @@ def run(options: dict[str, Any]) -> None:
             for name, call in calls.items()
         ]
     print_table("A state dictionary of 1074 MB", [["", "s", "MB more at most"], *rows])
-    for step, own in times.items():
-        print_goal(f"{step}: time over safetensors", own["Husk"] / own["safetensors"], most=1.2)
+    saving, loading = times["save"], times["load"]
+    print_goal("save: time over safetensors", saving["Husk"] / saving["safetensors"], most=1.2)
+    print_goal("load: time over only reading", loading["Husk"] / loading["only reading"], most=1.2)
+    print_goal(
+        "mapped: time over safetensors", loading["Husk, mapped"] / loading["safetensors"], most=1.2
+    )

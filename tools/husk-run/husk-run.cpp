@@ -4,6 +4,7 @@
 #include "husk/Runtime/Program.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/autocast_mode.h>
 #include <CLI/CLI.hpp>
 #include <nlohmann/json.hpp>
 
@@ -17,7 +18,7 @@ namespace {
 struct Options {
   std::string program, inputs, outputs, entry, device;
   int threads = 0, runs = 20;
-  bool benchmarks = false, isJson = false;
+  bool benchmarks = false, isJson = false, maps = false;
 };
 } // namespace
 
@@ -54,19 +55,24 @@ static std::vector<double> measure(Program &program, const NamedTensors &inputs,
 static void run(const Options &options) {
   if (options.threads)
     at::set_num_threads(options.threads);
+  Loading loading = options.maps ? Loading::Map : Loading::Read;
+  ProgramFile file = ProgramFile::read(options.program, loading);
   // PyTorch's GPU operators are slow to load, and may not be installed.
-  bool isForGPU =
-      nlohmann::json::parse(ProgramFile::read(options.program).manifest)
-          .at("target") != "cpu";
+  bool isForGPU = nlohmann::json::parse(file.manifest).at("target") != "cpu";
   if (isForGPU)
     dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_GLOBAL);
   c10::Device device(!options.device.empty() ? options.device
                      : isForGPU              ? "cuda"
                                              : "cpu");
-  Program program(options.program, device);
+  Program program(file, device);
+  if (std::optional<c10::ScalarType> dtype =
+          program.getAutocast(options.entry)) {
+    at::autocast::set_autocast_enabled(device.type(), true);
+    at::autocast::set_autocast_dtype(device.type(), *dtype);
+  }
   NamedTensors inputs;
   if (!options.inputs.empty())
-    inputs = moveTo(TensorFile::read(options.inputs).tensors, device);
+    inputs = moveTo(TensorFile::read(options.inputs, loading).tensors, device);
 
   NamedTensors outputs = call(program, inputs, options);
   if (!options.outputs.empty())
@@ -112,6 +118,8 @@ int main(int argc, char **argv) {
   app.add_option("--threads", options.threads,
                  "How many (default: PyTorch's choice)")
       ->check(CLI::Range(1, 4096));
+  app.add_flag("--mmap", options.maps,
+               "Map the files, and do not verify the weights");
   app.add_flag("--benchmark", options.benchmarks,
                "Run it again, and print the time");
   app.add_option("--runs", options.runs, "How often to run it again")

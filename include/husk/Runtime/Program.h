@@ -32,16 +32,20 @@ struct Input {
   std::vector<Dimension> shape;
   /// The bits that the example had. A tensor with others is copied.
   bool isConj = false, isNeg = false;
+  /// Whether a call may leave it out. It is then zeros with the first input's
+  /// sizes.
+  bool isOptional = false;
 };
 
 /// A `.husk` file as data. Nothing here runs or maps its code.
 class ProgramFile {
 public:
   /// The newest version of the format. Every older one is read too.
-  static constexpr int kVersion = 1;
+  static constexpr int kVersion = 2;
 
+  static ProgramFile read(const std::filesystem::path &path,
+                          Loading loading = Loading::Read);
   /// Checks all but the weights against their checksums.
-  static ProgramFile read(const std::filesystem::path &path);
   static ProgramFile parse(const at::Tensor &bytes);
   /// Adds the version, and the checksum of each tensor. `manifest` is JSON.
   static void write(const std::filesystem::path &path,
@@ -53,6 +57,8 @@ public:
   int version = 0;
   std::string manifest;
   NamedTensors tensors;
+  /// Where it was read from.
+  std::filesystem::path path;
 };
 
 /// The entry points of a file, with the weights and the state that they share.
@@ -62,6 +68,9 @@ public:
   /// The file holds machine code, and so must be trusted like a shared library.
   /// A program for a GPU goes to `device`, or else to that of its first call.
   explicit Program(const std::filesystem::path &path,
+                   std::optional<c10::Device> device = std::nullopt,
+                   Loading loading = Loading::Read);
+  explicit Program(const ProgramFile &file,
                    std::optional<c10::Device> device = std::nullopt);
   Program(Program &&) noexcept;
   Program &operator=(Program &&) noexcept;
@@ -72,6 +81,9 @@ public:
   /// The first is the one that an empty name stands for.
   std::vector<std::string> getEntryNames() const;
   const std::vector<Input> &getInputs(const std::string &entry = "") const;
+  /// The dtype of the autocast that a call must be under, if any.
+  std::optional<c10::ScalarType>
+  getAutocast(const std::string &entry = "") const;
 
   /// An output that is a number comes as a tensor with no dimensions. CUDA
   /// kernels go to `driver`, or if that is null to NVIDIA's.

@@ -21,11 +21,22 @@ struct FileError : std::runtime_error {
 
 using NamedTensors = std::map<std::string, at::Tensor>;
 
+enum class Loading : uint8_t {
+  /// Reads all of a file, on all cores, and verifies it. Nothing that happens
+  /// to
+  /// the file afterwards has any effect.
+  Read,
+  /// Maps it, and verifies all but the values of its weights. The file must
+  /// stay
+  /// as it is. A write to a tensor stays in this process.
+  Map
+};
+
 /// Keeps what safetensors alone would lose: strides, shared storage, and the
 /// conj and neg bits. docs/files.md has the format.
 struct TensorFile {
-  /// Maps the file. A write to a tensor stays in this process.
-  static TensorFile read(const std::filesystem::path &path);
+  static TensorFile read(const std::filesystem::path &path,
+                         Loading loading = Loading::Read);
   /// The same for a file's contents, which the tensors go on to use.
   static TensorFile parse(const at::Tensor &bytes);
   /// Replaces `path` only once all has been written.

@@ -1,9 +1,13 @@
 add_library(HuskFiles STATIC
+  Checksums.cpp
+  Conditions.cpp
   Disk.cpp
   Entry.cpp
+  Flags.cpp
   Program.cpp
   ProgramFile.cpp
   Safetensors.cpp
+  Source.cpp
   Store.cpp
   TensorFile.cpp)
 target_include_directories(HuskFiles PRIVATE ..)

@@ -1,45 +1,18 @@
-// Maps files, and replaces them atomically.
+// Replaces files atomically.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Disk.h"
 #include "husk/Runtime/TensorFile.h"
 
-#include <ATen/EmptyTensor.h>
-#include <ATen/ops/from_blob.h>
-#include <c10/util/ScopeExit.h>
 #include <c10/util/error.h>
 
 #include <fcntl.h>
 #include <random>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 namespace husk::runtime {
 namespace fs = std::filesystem;
-
-at::Tensor mapFile(const fs::path &path) {
-  auto check = [](bool succeeded) {
-    if (!succeeded)
-      throw FileError("can't be read: " + c10::utils::str_error(errno));
-  };
-  int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  check(descriptor >= 0);
-  auto closer = c10::make_scope_exit([=] { close(descriptor); });
-  struct stat status{};
-  check(fstat(descriptor, &status) == 0);
-  if (!S_ISREG(status.st_mode))
-    throw FileError("is not a regular file");
-  int64_t size = status.st_size;
-  if (size == 0)
-    return at::detail::empty_cpu({0}, at::kByte);
-  void *memory = mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                      MAP_PRIVATE | MAP_NORESERVE, descriptor, 0);
-  check(memory != MAP_FAILED);
-  madvise(memory, size, MADV_HUGEPAGE); // Only a hint, which may fail.
-  return at::from_blob(
-      memory, {size}, [size](void *start) { munmap(start, size); }, at::kByte);
-}
 
 Replacement::Replacement(const fs::path &given) : path(given) {
   // A symbolic link stays one.
@@ -82,6 +55,8 @@ void Replacement::append(std::string_view bytes) {
     bytes.remove_prefix(std::max<ssize_t>(written, 0));
   }
 }
+
+void Replacement::rewind() { check(lseek(descriptor, 0, SEEK_SET) == 0); }
 
 void Replacement::commit() {
   // Waiting for the disk is slow, and only an older file has anything to lose

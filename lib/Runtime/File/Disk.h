@@ -1,4 +1,4 @@
-// Maps files, and replaces them atomically.
+// Replaces files atomically.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #ifndef HUSK_LIB_RUNTIME_FILE_DISK_H
@@ -11,9 +11,6 @@
 
 namespace husk::runtime {
 
-/// The bytes of a file, as a private mapping.
-at::Tensor mapFile(const std::filesystem::path &path);
-
 /// A new file that takes the place of `path` on `commit`. Until then it has no
 /// name, where the file system allows, so not even a kill leaves a trace of it.
 class Replacement {
@@ -24,6 +21,8 @@ public:
   ~Replacement();
 
   void append(std::string_view bytes);
+  /// Goes back, so that `append` overwrites.
+  void rewind();
   void commit();
 
 private:

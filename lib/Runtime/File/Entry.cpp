@@ -47,7 +47,8 @@ static Input decodeInput(const Json &fields) {
               decodeDtype(fields.at("dtype")),
               {},
               fields.value("conj", false),
-              fields.value("neg", false)};
+              fields.value("neg", false),
+              fields.value("optional", false)};
   for (const Json &size : fields.at("shape"))
     input.shape.push_back(size.is_number()
                               ? Dimension{"", size, size}
@@ -60,6 +61,8 @@ Entry::Entry(const Json &fields, const NamedTensors &tensors, Store &store)
     : name(fields.at("name")) {
   std::ranges::transform(fields.at("inputs"), std::back_inserter(inputs),
                          decodeInput);
+  if (fields.contains("context"))
+    context = fields["context"].get<int64_t>();
   auto decodeSource = [&](const Json &source) -> Source {
     if (source.contains("input"))
       return {.input = source["input"], .result = {}};
@@ -74,6 +77,8 @@ Entry::Entry(const Json &fields, const NamedTensors &tensors, Store &store)
         std::make_unique<Executable>(getBytes(tensors.at(own.at("code"))));
     variant.executable->checkProcessor();
     own.at("shapes").get_to(variant.shapes);
+    if (own.contains("conditions"))
+      variant.conditions = Conditions(own["conditions"]);
     own.at("written").get_to(variant.written);
     for (const Json &source : own.at("arguments"))
       variant.arguments.push_back(decodeSource(source));
@@ -100,9 +105,12 @@ std::vector<at::Tensor> Entry::arrange(const NamedTensors &given) const {
   std::map<std::string_view, int64_t> sizes;
   for (const Input &input : inputs) {
     auto found = given.find(input.name);
-    if (found == given.end())
+    if (found == given.end() && (!input.isOptional || arranged.empty()))
       refuse(c10::str("the input '", input.name, "' is missing"));
-    const at::Tensor &tensor = arranged.emplace_back(found->second);
+    const at::Tensor &tensor = arranged.emplace_back(
+        found != given.end()
+            ? found->second
+            : arranged[0].new_zeros(arranged[0].sizes(), input.dtype));
     input.check(tensor);
     for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
       const std::string &label = input.shape[dim].name;
@@ -185,7 +193,7 @@ NamedTensors Entry::run(const Variant &variant,
 }
 
 NamedTensors Entry::run(const std::vector<at::Tensor> &given,
-                        Driver *driver) const {
+                        c10::DeviceType device, Driver *driver) const {
   auto fits = [](const at::Tensor &tensor, const std::vector<int64_t> &shape) {
     return std::ranges::equal(tensor.sizes(), shape,
                               [](int64_t size, int64_t expected) {
@@ -193,15 +201,22 @@ NamedTensors Entry::run(const std::vector<at::Tensor> &given,
                               });
   };
   std::string reason;
+  std::optional<std::string> broken;
   for (const Variant &variant : variants) {
     if (!std::ranges::equal(given, variant.shapes, fits))
       continue;
+    if (auto own = variant.conditions.findBroken(inputs, given, device)) {
+      broken = broken ? broken : own;
+      continue;
+    }
     try {
       return run(variant, given, driver);
     } catch (const NotApplicable &error) {
       reason = c10::str(": it relies on ", error.what());
     }
   }
+  if (broken && reason.empty())
+    throw InputError(c10::str("'", name, "' can't take this call: ", *broken));
   throw InputError(c10::str("'", name, "' was not compiled for these inputs",
                             reason, "; export it with an example like them"));
 }

@@ -4,6 +4,7 @@
 #ifndef HUSK_LIB_RUNTIME_FILE_ENTRY_H
 #define HUSK_LIB_RUNTIME_FILE_ENTRY_H
 
+#include "Conditions.h"
 #include "Store.h"
 #include "husk/Runtime/Executable.h"
 #include "husk/Runtime/Program.h"
@@ -18,10 +19,17 @@ public:
   /// `given` in the order of `inputs`. Throws an `InputError` if it does not
   /// fit.
   std::vector<at::Tensor> arrange(const NamedTensors &given) const;
-  NamedTensors run(const std::vector<at::Tensor> &given, Driver *driver) const;
+  NamedTensors run(const std::vector<at::Tensor> &given, c10::DeviceType device,
+                   Driver *driver) const;
+  std::optional<c10::ScalarType> getAutocast() const {
+    return variants.at(0).conditions.autocast;
+  }
 
   std::string name;
   std::vector<Input> inputs;
+  /// If set, each call appends the last dimension of its first input to the
+  /// state, which has room for so many tokens.
+  std::optional<int64_t> context;
 
 private:
   /// An input, a result or a stored tensor.
@@ -35,6 +43,7 @@ private:
     std::unique_ptr<Executable> executable;
     /// For each input, its sizes, with -1 for any.
     std::vector<std::vector<int64_t>> shapes;
+    Conditions conditions;
     std::vector<Source> arguments;
     /// The inputs that it writes to.
     std::vector<size_t> written;

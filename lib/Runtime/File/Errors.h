@@ -17,7 +17,12 @@ auto blameFile(const std::filesystem::path &path, Body body) {
   try {
     return body();
   } catch (const FileError &error) {
-    throw FileError(path.string() + " " + error.what());
+    // The message may quote damaged bytes, which would make it no text.
+    using Json = nlohmann::json;
+    std::string quoted =
+        Json(path.string() + " " + error.what())
+            .dump(-1, ' ', false, Json::error_handler_t::replace);
+    throw FileError(Json::parse(quoted).get<std::string>());
   }
 }
 

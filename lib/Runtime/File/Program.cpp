@@ -30,6 +30,8 @@ struct Program::Impl {
   Store store;
   std::vector<Entry> entries;
   std::mutex mutex;
+  /// How many tokens the state holds.
+  int64_t filled = 0;
 };
 
 static c10::Device checkGPU(c10::Device device) {
@@ -44,16 +46,19 @@ static c10::Device checkGPU(c10::Device device) {
 }
 
 Program::Program(const std::filesystem::path &path,
-                 std::optional<c10::Device> device) {
-  ProgramFile file = ProgramFile::read(path);
-  impl = blameFile(path, [&] {
+                 std::optional<c10::Device> device, Loading loading)
+    : Program(ProgramFile::read(path, loading), device) {}
+
+Program::Program(const ProgramFile &file, std::optional<c10::Device> device) {
+  impl = blameFile(file.path, [&] {
     return expectWellFormed(
         [&] { return std::make_unique<Impl>(file, parseJson(file.manifest)); });
   });
   if (device && device->type() != (isForGPU() ? c10::kCUDA : c10::kCPU))
-    throw DeviceError(c10::str(
-        path.string(), " was compiled for ", isForGPU() ? "a GPU" : "the CPU",
-        ", and can't run on ", *device, "; export it with that target"));
+    throw DeviceError(c10::str(file.path.string(), " was compiled for ",
+                               isForGPU() ? "a GPU" : "the CPU",
+                               ", and can't run on ", *device,
+                               "; export it with that target"));
   if (!isForGPU())
     impl->store.place(c10::kCPU);
   else if (device)
@@ -89,6 +94,11 @@ const std::vector<Input> &Program::getInputs(const std::string &entry) const {
   return impl->find(entry).inputs;
 }
 
+std::optional<c10::ScalarType>
+Program::getAutocast(const std::string &entry) const {
+  return impl->find(entry).getAutocast();
+}
+
 c10::Device Program::Impl::findDevice(const std::vector<at::Tensor> &inputs,
                                       Driver *driver) const {
   c10::Device device = c10::kCPU;
@@ -109,15 +119,27 @@ NamedTensors Program::run(const NamedTensors &inputs, const std::string &name,
   const Entry &entry = impl->find(name);
   std::vector<at::Tensor> arranged = entry.arrange(inputs);
   std::unique_lock lock(impl->mutex);
-  impl->store.place(impl->findDevice(arranged, driver));
-  if (!impl->store.hasState())
+  c10::Device device = impl->findDevice(arranged, driver);
+  impl->store.place(device);
+  if (!impl->store.hasState()) {
     lock.unlock();
-  return entry.run(arranged, driver);
+    return entry.run(arranged, device.type(), driver);
+  }
+  int64_t added = entry.context ? arranged.at(0).size(-1) : 0;
+  if (entry.context && impl->filled + added > *entry.context)
+    throw InputError(c10::str(
+        "the context of ", *entry.context, " tokens has ", impl->filled,
+        " already, and no room for ", added,
+        " more; reset the program, or compile it with a larger --context"));
+  NamedTensors outputs = entry.run(arranged, device.type(), driver);
+  impl->filled += added;
+  return outputs;
 }
 
 void Program::reset() {
   std::scoped_lock lock(impl->mutex);
   impl->store.reset();
+  impl->filled = 0;
 }
 
 } // namespace husk::runtime

@@ -1,8 +1,11 @@
 // The version and the checksums of a .husk file.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Checksums.h"
 #include "Disk.h"
 #include "Errors.h"
+#include "Flags.h"
+#include "Journal.h"
 #include "Safetensors.h"
 #include "husk/Runtime/Program.h"
 
@@ -28,23 +31,27 @@ void ProgramFile::write(const std::filesystem::path &path,
                         std::string_view manifest, NamedTensors tensors) {
   Json fields = parseJson(manifest);
   fields["tensors"] = Json::object();
+  auto noAutograd = belowAutograd();
+  Checksums checksums = computeChecksums(tensors);
   for (const auto &[name, tensor] : tensors)
     fields["tensors"][name] = {{"layout", describeLayout(tensor)},
-                               {"crc32", computeChecksum(tensor)}};
+                               {"crc32", checksums[name]}};
   std::string text = fields.dump();
   at::Tensor bytes = at::from_blob(text.data(), {std::ssize(text)}, at::kByte);
   tensors[kManifest] = bytes;
-  TensorFile{std::move(tensors),
-             {{kVersionKey, std::to_string(kVersion)},
-              {kChecksumKey, std::to_string(computeChecksum(bytes))}}}
-      .write(path);
+  TensorFile file{std::move(tensors),
+                  {{kVersionKey, std::to_string(kVersion)},
+                   {kChecksumKey, std::to_string(computeChecksum(bytes))}}};
+  blameFile(path, [&] {
+    writeSafetensors(addFlags(file, /*forOthers=*/false), path,
+                     /*seals=*/false);
+  });
 }
 
-static int parseVersion(const TensorFile &file) {
-  auto found = file.metadata.find(kVersionKey);
-  if (found == file.metadata.end())
+static int parseVersion(const Json &metadata) {
+  if (!metadata.contains(kVersionKey))
     throw FileError("is a safetensors file, but holds no Husk program");
-  const std::string &text = found->second;
+  std::string text = metadata[kVersionKey];
   int version = 0;
   std::from_chars(text.data(), text.data() + text.size(), version);
   if (version < 1 || text != std::to_string(version))
@@ -59,7 +66,7 @@ static int parseVersion(const TensorFile &file) {
 ProgramFile ProgramFile::parse(const at::Tensor &bytes) {
   return expectWellFormed([&] {
     TensorFile file = TensorFile::parse(bytes);
-    int version = parseVersion(file);
+    int version = parseVersion(file.metadata);
     auto manifest = file.tensors.extract(kManifest);
     if (!manifest || manifest.mapped().dim() != 1 ||
         !manifest.mapped().is_contiguous() ||
@@ -84,21 +91,38 @@ ProgramFile ProgramFile::parse(const at::Tensor &bytes) {
     if (file.tensors.size() != fields["tensors"].size())
       throw FileError(
           "is damaged: it has a tensor that its manifest does not list");
-    return ProgramFile{version, std::move(text), std::move(file.tensors)};
+    return ProgramFile{version, std::move(text), std::move(file.tensors), {}};
   });
 }
 
-ProgramFile ProgramFile::read(const std::filesystem::path &path) {
-  return blameFile(path, [&] { return parse(mapFile(path)); });
+ProgramFile ProgramFile::read(const std::filesystem::path &path,
+                              Loading loading) {
+  return blameFile(path, [&] {
+    Source source(path, loading);
+    // A wrong file is refused by its header, before all of it is read.
+    expectWellFormed([&] {
+      parseVersion(parseHeader(source).first.value("__metadata__", Json()));
+    });
+    ProgramFile file = parse(source.take(0, source.getSize()));
+    file.path = path;
+    if (loading == Loading::Read)
+      if (std::vector<std::string> damaged = file.findDamage();
+          !damaged.empty())
+        throw FileError(c10::str("is damaged: '", damaged[0],
+                                 "' does not match its checksum"));
+    return file;
+  });
 }
 
 std::vector<std::string> ProgramFile::findDamage() const {
-  Json listed = parseJson(manifest).at("tensors");
-  std::vector<std::string> damaged;
-  for (const auto &[name, tensor] : tensors)
-    if (computeChecksum(tensor) != listed.at(name).value("crc32", int64_t(-1)))
-      damaged.push_back(name);
-  return damaged;
+  return expectWellFormed([&] {
+    Json listed = parseJson(manifest).at("tensors");
+    std::vector<std::string> damaged;
+    for (const auto &[name, checksum] : computeChecksums(tensors))
+      if (listed.at(name).at("crc32") != checksum)
+        damaged.push_back(name);
+    return damaged;
+  });
 }
 
 } // namespace husk::runtime

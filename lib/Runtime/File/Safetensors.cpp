@@ -2,14 +2,13 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Safetensors.h"
+#include "Checksums.h"
 #include "Disk.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
 #include <nlohmann/json.hpp>
-#include <zlib.h>
 
 #include <bit>
+#include <future>
 
 namespace husk::runtime {
 
@@ -51,6 +50,10 @@ bool isStorable(c10::ScalarType dtype) {
   return getDtypeNames().contains(dtype);
 }
 
+std::string getContainerName(c10::ScalarType dtype) {
+  return isStorable(dtype) ? getDtypeNames().at(dtype) : "";
+}
+
 Json parseJson(std::string_view text) {
   constexpr int kMaxDepth = 1000;
   int depth = 0;
@@ -79,8 +82,9 @@ std::vector<int64_t> parseSizes(const Json &list) {
   return list.get<std::vector<int64_t>>();
 }
 
+/// The values of all tensors follow `start`.
 static at::Tensor parseTensor(const std::string &name, const Json &fields,
-                              const at::Tensor &data) {
+                              Source &source, int64_t start) {
   std::vector<int64_t> shape = parseSizes(fields.at("shape")),
                        range = parseSizes(fields.at("data_offsets"));
   std::string dtypeName = fields.at("dtype");
@@ -106,59 +110,86 @@ static at::Tensor parseTensor(const std::string &name, const Json &fields,
   if (overflows || range.size() != 2 || range[1] - range[0] != size)
     throw FileError(
         c10::str("is damaged: the bytes of '", name, "' do not fit its shape"));
-  if (range[1] > data.numel())
-    throw FileError(c10::str("is truncated: '", name, "' ends ",
-                             range[1] - data.numel(), " bytes past its end"));
-
-  char *start = const_cast<char *>(getBytes(data).data()) + range[0];
-  if (size && reinterpret_cast<uintptr_t>(start) % elementSize == 0)
-    return at::from_blob(start, shape, [data](void *) {}, dtype);
-  at::Tensor copy = at::empty(shape, dtype);
-  std::copy_n(start, size, static_cast<char *>(copy.mutable_data_ptr()));
-  return copy;
+  if (int64_t beyond = start + range[1] - source.getSize(); beyond > 0)
+    throw FileError(c10::str("is truncated: '", name, "' ends ", beyond,
+                             " bytes past its end"));
+  return source.request(start + range[0], shape, dtype);
 }
 
-TensorFile parseSafetensors(const at::Tensor &bytes) {
-  std::string_view text = getBytes(bytes);
+/// Before any memory is taken for the tensors.
+static void checkRanges(const Json &header, int64_t size) {
+  std::vector<std::vector<int64_t>> ranges;
+  for (const auto &[name, fields] : header.items())
+    if (name != kMetadata)
+      ranges.push_back(parseSizes(fields.at("data_offsets")));
+  std::ranges::sort(ranges);
+  int64_t end = 0;
+  bool fits = true;
+  for (const std::vector<int64_t> &range : ranges)
+    fits =
+        fits && range.size() == 2 && std::exchange(end, range[1]) == range[0];
+  if (!fits || end < size)
+    throw FileError("is damaged: its tensors overlap or leave bytes over");
+}
+
+std::pair<Json, int64_t> parseHeader(Source &source) {
   uint64_t length = 0;
-  if (text.size() <= sizeof length)
+  constexpr int64_t kPrefix = sizeof length;
+  if (source.getSize() <= kPrefix)
     throw FileError("is truncated: it has no header");
-  std::memcpy(&length, text.data(), sizeof length);
-  text.remove_prefix(sizeof length);
-  if (length > kMaxHeader || text.front() != '{')
+  at::Tensor prefix = source.take(0, kPrefix + 1);
+  std::memcpy(&length, prefix.const_data_ptr(), kPrefix);
+  if (length > kMaxHeader || getBytes(prefix).back() != '{')
     throw FileError("is not in the safetensors format");
-  if (length > text.size())
+  int64_t start = kPrefix + static_cast<int64_t>(length);
+  if (start > source.getSize())
     throw FileError("is truncated: it ends in its header");
-  Json header = parseJson(text.substr(0, length));
-  at::Tensor data =
-      bytes.slice(0, static_cast<int64_t>(sizeof length + length));
+  return {parseJson(getBytes(source.take(kPrefix, start - kPrefix))), start};
+}
+
+TensorFile parseSafetensors(Source &source) {
+  const auto [header, start] = parseHeader(source);
+  checkRanges(header, source.getSize() - start);
 
   TensorFile file;
-  std::vector<std::array<int64_t, 2>> ranges;
   for (const auto &[name, fields] : header.items()) {
-    if (name != kMetadata) {
-      file.tensors[name] = parseTensor(name, fields, data);
-      ranges.push_back(fields.at("data_offsets"));
-    } else if (!fields.is_null()) {
+    if (name != kMetadata)
+      file.tensors[name] = parseTensor(name, fields, source, start);
+    else if (!fields.is_null())
       fields.get_to(file.metadata);
-    }
   }
-  std::ranges::sort(ranges);
-  ranges.push_back({data.numel(), data.numel()});
-  int64_t end = 0;
-  for (auto [begin, next] : ranges)
-    if (std::exchange(end, next) != begin)
-      throw FileError("is damaged: its tensors overlap or leave bytes over");
+  source.finish();
   return file;
 }
 
-/// This copies nothing for a plain tensor on the CPU.
-static at::Tensor getValues(const at::Tensor &tensor) {
-  return tensor.resolve_conj().resolve_neg().contiguous().cpu();
+static void writeHeader(Json header, const TensorFile &file,
+                        Replacement &replacement) {
+  if (!file.metadata.empty())
+    header[kMetadata] = file.metadata;
+  std::string text = header.dump();
+  text.append(-(sizeof(uint64_t) + text.size()) % kAlignment, ' ');
+  uint64_t length = text.size();
+  if (length > kMaxHeader)
+    throw FileError("would have a longer header than safetensors allows");
+  replacement.rewind();
+  replacement.append({reinterpret_cast<const char *>(&length), sizeof length});
+  replacement.append(text);
 }
 
-void writeSafetensors(const TensorFile &file,
-                      const std::filesystem::path &path) {
+/// Another thread computes the checksum meanwhile, where that is worth its
+/// start.
+static uint32_t appendChecked(std::string_view bytes,
+                              Replacement &replacement) {
+  constexpr size_t kWorthAThread = 256 << 10;
+  auto checksum = std::async(
+      bytes.size() < kWorthAThread ? std::launch::deferred : std::launch::async,
+      [=] { return computeChecksum(bytes); });
+  replacement.append(bytes);
+  return checksum.get();
+}
+
+void writeSafetensors(TensorFile file, const std::filesystem::path &path,
+                      bool seals) {
   std::vector<std::pair<std::string, at::Tensor>> ordered(file.tensors.begin(),
                                                           file.tensors.end());
   std::ranges::stable_sort(ordered, std::greater(), [](auto &entry) {
@@ -167,8 +198,6 @@ void writeSafetensors(const TensorFile &file,
   Json header = Json::object();
   if (file.tensors.contains(kMetadata))
     throw FileError(c10::str("can't hold a tensor named ", kMetadata));
-  if (!file.metadata.empty())
-    header[kMetadata] = file.metadata;
   size_t end = 0;
   for (const auto &[name, tensor] : ordered) {
     size_t begin = std::exchange(end, end + tensor.nbytes());
@@ -176,24 +205,24 @@ void writeSafetensors(const TensorFile &file,
                     {"shape", tensor.sizes().vec()},
                     {"data_offsets", {begin, end}}};
   }
-  std::string text = header.dump();
-  text.append(-(sizeof(uint64_t) + text.size()) % kAlignment, ' ');
-  uint64_t length = text.size();
-  if (length > kMaxHeader)
-    throw FileError("would have a longer header than safetensors allows");
 
   Replacement replacement(path);
-  replacement.append({reinterpret_cast<const char *>(&length), sizeof length});
-  replacement.append(text);
-  for (const auto &[name, tensor] : ordered)
-    replacement.append(getBytes(getValues(tensor)));
+  Checksums checksums;
+  if (seals)
+    seal(file, checksums);
+  writeHeader(header, file, replacement);
+  for (const auto &[name, tensor] : ordered) {
+    at::Tensor values = getValues(tensor);
+    if (seals)
+      checksums[name] = appendChecked(getBytes(values), replacement);
+    else
+      replacement.append(getBytes(values));
+  }
+  if (seals) {
+    seal(file, checksums);
+    writeHeader(header, file, replacement);
+  }
   replacement.commit();
-}
-
-uint32_t computeChecksum(const at::Tensor &tensor) {
-  at::Tensor values = getValues(tensor);
-  return crc32_z(0, static_cast<const Bytef *>(values.const_data_ptr()),
-                 values.nbytes());
 }
 
 } // namespace husk::runtime

@@ -4,7 +4,7 @@
 #ifndef HUSK_LIB_RUNTIME_FILE_SAFETENSORS_H
 #define HUSK_LIB_RUNTIME_FILE_SAFETENSORS_H
 
-#include "husk/Runtime/TensorFile.h"
+#include "Source.h"
 
 #include <nlohmann/json_fwd.hpp>
 
@@ -12,12 +12,16 @@ namespace husk::runtime {
 
 /// Whether the container has a name for `dtype`.
 bool isStorable(c10::ScalarType dtype);
+/// That name, or nothing.
+std::string getContainerName(c10::ScalarType dtype);
 
+/// The header, and where the values of the tensors start.
+std::pair<nlohmann::json, int64_t> parseHeader(Source &source);
 /// Each tensor that it gives is contiguous, and has a storage of its own.
-TensorFile parseSafetensors(const at::Tensor &bytes);
-/// Writes the values of the tensors, and nothing else about them.
-void writeSafetensors(const TensorFile &file,
-                      const std::filesystem::path &path);
+TensorFile parseSafetensors(Source &source);
+/// Writes the values of the tensors and, if it `seals`, checksums.
+void writeSafetensors(TensorFile file, const std::filesystem::path &path,
+                      bool seals);
 
 /// Refuses deep nesting, which would overflow the stack.
 nlohmann::json parseJson(std::string_view text);

@@ -103,9 +103,10 @@ FunctionWriter::FunctionWriter(func::FuncOp function)
     auto call = dyn_cast<TorchOp>(op);
     // A frozen program has no eager run to fall back on. It fails as eager
     // does.
-    if (call ? call.checksValues() && !function->hasAttr(kFrozenAttr)
-             : isa<AssumeOp, AssumeValueOp>(op) ||
- isa<arith::ArithDialect>(op.getDialect()))
+    bool mayFail =
+        call ? call.checksValues() : isa<arith::ArithDialect>(op.getDialect());
+    if (isa<AssumeOp, AssumeValueOp>(op) ||
+        (mayFail && !function->hasAttr(kFrozenAttr)))
       lastCheck = &op;
   }
   for (Value result : body.getTerminator()->getOperands())
@@ -270,8 +271,9 @@ FailureOr<json::Object> FunctionWriter::writeInstruction(Operation *op) {
           .Case<DequantMatmulOp, DequantRowsOp, MapOp, ItemOp, arith::AddIOp,
                 arith::SubIOp, arith::MulIOp, arith::FloorDivSIOp,
                 arith::MinSIOp, arith::MaxSIOp, arith::AndIOp, arith::OrIOp,
-                arith::XOrIOp, arith::SIToFPOp, arith::AddFOp, arith::SubFOp, arith::MulFOp,
-                arith::DivFOp>([](auto) { return json::Object(); })
+                arith::XOrIOp, arith::SIToFPOp, arith::AddFOp, arith::SubFOp,
+                arith::MulFOp, arith::DivFOp>(
+              [](auto) { return json::Object(); })
           .Default([](Operation *op) -> Fields {
             return op->emitOpError("is not an op that the runtime executes");
           });

@@ -12,6 +12,7 @@ from husk._trace.syntax import DTYPES_BY_NAME, ENUMS
 from husk._trace.tensors import find_tensors
 from husk.errors import UnsupportedError
 
+_UNPACK = "husk::unpack_int4"
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("addi", "addf"), operator.add),
     **dict.fromkeys(("muli", "mulf"), operator.mul),
@@ -27,16 +28,36 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 
 
-def run(function: dict[str, Any], arguments: list[Any]) -> list[Any]:
+def run(function: dict[str, Any], arguments: list[Any], checks: bool) -> list[Any]:
     registers = dict(enumerate(arguments))
     for instruction in function["prologue"] + function["body"]:
+        if instruction["op"] == "husk.assume" and not checks:
+            continue
         results = _execute(instruction, [registers[number] for number in instruction["in"]])
         registers.update(zip(instruction["out"], results, strict=True))
     return [registers[number] for number in function["results"]]
 
 
+def take_unpacked(function: dict[str, Any]) -> set[int]:
+    """Only this machine's PyTorch knows its layout of int4 weights. So the arguments that the
+    function unpacks from that must be given through `unpack_int4`."""
+    found = [own["in"][0] for own in function["body"] if own.get("schema") == _UNPACK]
+    if any(position >= function["arguments"] for position in found):
+        raise UnsupportedError("a weight in the CPU's own int4 layout must be a constant")
+    return set(found)
+
+
+def unpack_int4(packed: torch.Tensor) -> torch.Tensor:
+    """Two codes to a byte, in their order."""
+    codes = torch.ops.husk.unpack_int4(packed)
+    return codes[:, ::2] | codes[:, 1::2] << 4  # type: ignore[no-any-return]
+
+
 def _execute(instruction: dict[str, Any], operands: list[Any]) -> list[Any]:
     match instruction["op"]:
+        case "husk.op" if instruction["schema"] == _UNPACK:
+            pairs = operands[0].int()  # ONNX's exporter mistypes a shift of bytes.
+            return [torch.stack([pairs & 15, pairs >> 4], -1).flatten(1).to(torch.uint8)]
         case "husk.op":
             return _call(instruction, iter(operands))
         case "husk.extent":

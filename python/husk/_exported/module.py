@@ -1,29 +1,40 @@
 """A module of plain tensors that does what a desugared program does."""
 
-import copy
 import inspect
 import re
-import types
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from husk._exported import instructions
+from husk._exported.plain import PlainProgram
+from husk._exported.small_sizes import Size, find_refused_sizes
 from husk._files.classes import Classes
-from husk._files.contents import identify_storage
 from husk._files.decoding import Decoder
-from husk._files.effects import find_effects
-from husk._files.encoding import ENTRY_KINDS, Encoder, Result, list_entries, make_plain
+from husk._files.encoding import ENTRY_KINDS, list_entries, make_plain
 from husk._files.variants import Examples, Variant
 from husk._signature import Range, Signature
+from husk.errors import HuskWarning
 
 _CPU = torch.device("cpu")
+_FOLDED_ELEMENTS = 8192
 
 
-def export_variant(
-    variant: Variant, examples: Examples, signature: Signature
+def export_variants(
+    variants: Iterator[Variant], examples: Examples, signature: Signature
 ) -> torch.export.ExportedProgram:
+    """Exports the first. It refuses the sizes 0 and 1, which torch.export lets through, if for
+    those it does not give what their own traces do."""
+    variant = next(variants)
+    refused = find_refused_sizes(variant, variants, examples)
+    for name, dim, size in refused:
+        message = (
+            f"husk: the model computes something else if dimension {dim} of {name} is {size}. "
+        )
+        message += "The exported program refuses that, but ONNX drops such checks"
+        warnings.warn(message, HuskWarning, stacklevel=3)
     tensors = {name: make_plain(tensor) for name, tensor in variant.inputs.items()}
     decoder = Decoder(tensors, Classes(examples.classes.values()), _CPU)
     arguments = [decoder.decode(_flatten(tree, examples.classes), "") for tree in examples.trees]
@@ -36,56 +47,30 @@ def export_variant(
             for dim, size in enumerate(examples.sizes[name])
             if isinstance(size, Range) and tensor.size(dim) > 1
         }
-    module = _make_module(variant, order, signature)
+    module = _make_module(variant, order, signature, refused)
     args, kwargs = signature.unflatten(arguments)
     return torch.export.export(module, tuple(args), kwargs, dynamic_shapes=shapes)
 
 
-def _make_module(variant: Variant, order: list[str], signature: Signature) -> torch.nn.Module:
+def _make_module(
+    variant: Variant, order: list[str], signature: Signature, refused: list[Size]
+) -> torch.nn.Module:
     """`order` names the tensors among the arguments."""
-    boundary, function = variant.builds.desugar()
-    trace, module, encoder = variant.trace, torch.nn.Module(), Encoder()
-    effects = find_effects(boundary, trace, list(variant.inputs.values()))
-    returns = _flatten(encoder.encode(effects.returned, "output"), encoder.classes)
-    sources = [trace.objects[name] for _, name in boundary["sources"]]
-
-    inputs = {id(tensor): name for name, tensor in variant.inputs.items()}
+    plain, module = PlainProgram(variant), torch.nn.Module()
+    returns, classes = _flatten(plain.returns, plain.classes), Classes(plain.classes.values())
     paths = variant.list_paths()
-    changed = [sources[at] for at in boundary["capture"]["written"]] + [
-        old for old, _ in effects.updates
-    ]
-    stored = {
-        id(value): make_plain(value)
-        for value in [*sources, *encoder.tensors.values(), *changed]
-        if type(value) is not Result and id(value) not in inputs
-    }
-    # The weights are shared with the model, but the state must be the module's own.
-    storages = set(map(identify_storage, changed))
-    stored |= copy.deepcopy(
-        {key: t for key, t in stored.items() if identify_storage(t) in storages}
-    )
-    buffers = {key: _register(module, paths.get(key, ""), tensor) for key, tensor in stored.items()}
+    buffers = {key: _register(module, paths.get(key, ""), t) for key, t in plain.store().items()}
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         leaves = pytree.tree_leaves(list(parameters.bind(*args, **kwargs).arguments.values()))
         given = dict(zip(order, filter(torch.is_tensor, leaves), strict=True))
-        results: list[Any] = []
-
-        def fetch(value: Any) -> Any:
-            if type(value) is Result:
-                result = results[value.index]
-                return types.SimpleNamespace(item=lambda: result) if value.is_number else result
-            if id(value) in inputs:
-                return given[inputs[id(value)]]
-            return module.get_buffer(buffers[id(value)])
-
-        results += instructions.run(function, list(map(fetch, sources)))
-        outputs = {name: fetch(value) for name, value in encoder.tensors.items()}
-        if effects.updates:
-            outputs = pytree.tree_map_only(torch.Tensor, torch.clone, outputs)
-        for old, new in [(fetch(old), fetch(new).clone()) for old, new in effects.updates]:
-            old.copy_(new)
-        return Decoder(outputs, Classes(encoder.classes.values()), _CPU).decode(returns, "output")
+        for name, dim, size in refused:
+            holds = torch.full((), given[name].size(dim), dtype=torch.int64) != size
+            torch.ops.aten._assert_async.msg(holds, f"dimension {dim} of {name} can't be {size}")
+        stored = {key: module.get_buffer(name) for key, name in buffers.items()}
+        for key in plain.codes if given else ():
+            stored[key] = _hide_if_small(stored[key], given[order[0]])
+        return Decoder(plain.run(given, stored), classes, _CPU).decode(returns, "output")
 
     parameters = forward.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [
@@ -95,6 +80,14 @@ def _make_module(variant: Variant, order: list[str], signature: Signature) -> to
     )
     module.forward = forward
     return module.eval()
+
+
+def _hide_if_small(codes: torch.Tensor, varying: torch.Tensor) -> torch.Tensor:
+    """ONNX's exporter computes ahead what it can from small constants, and would store the weight
+    as floats. It can't know that the sum of none of an input's elements is zero."""
+    if codes.numel() > _FOLDED_ELEMENTS or not varying.dim():
+        return codes
+    return codes + varying[:0].to(torch.float32).sum().to(codes.device, codes.dtype)
 
 
 def _register(root: torch.nn.Module, path: str, tensor: torch.Tensor) -> str:

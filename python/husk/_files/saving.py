@@ -27,6 +27,10 @@ _UNFIXED = "the weight is an input or is written to, and a saved program packs i
 class EntryPoint:
     examples: Examples
     variants: list[Variant]
+    #: If each call appends tokens to the state: how many that has room for.
+    context: int | None = None
+    #: The inputs that are zeros if a call leaves them out.
+    optional: tuple[str, ...] = ()
 
 
 def write_programs(
@@ -40,12 +44,16 @@ def write_programs(
     described = [
         {
             "name": name,
-            "inputs": _describe_inputs(entry.examples),
+            "inputs": [
+                spec | ({"optional": True} if spec["name"] in entry.optional else {})
+                for spec in _describe_inputs(entry.examples)
+            ],
             "parameters": list(zip(entry.examples.labels, entry.examples.trees, strict=True)),
             "variants": [
                 _Writer(variant, contents, changing).write() for variant in entry.variants
             ],
         }
+        | ({"context": entry.context} if entry.context else {})
         for name, entry in entries.items()
     ]
     for entry in described:
@@ -161,6 +169,7 @@ class _Writer:
         return {
             "code": self._contents.add_code(code),
             "shapes": variant.shapes,
+            "conditions": self._describe_conditions(),
             "arguments": arguments,
             "written": [source["input"] for source in written if "input" in source],
             "outputs": {name: self._locate(value) for name, value in encoder.tensors.items()},
@@ -171,6 +180,19 @@ class _Writer:
                 for name, value in encoder.tensors.items()
             },
             "products": list(map(_describe_product, products)),
+        }
+
+    def _describe_conditions(self) -> dict[str, Any]:
+        trace, inputs = self._trace, list(map(id, self._variant.inputs.values()))
+        device = "cuda" if trace.gpus else "cpu"
+        is_cast = torch.is_autocast_enabled(device)
+        strided = {id(trace.objects[name]) for name in trace.uses_strides}
+        return {
+            "autocast": syntax.dtype(torch.get_autocast_dtype(device)) if is_cast else None,
+            "contiguous": [
+                n for n, own in enumerate(inputs) if own in strided or trace.uses_offsets
+            ],
+            "identities": list(map(inputs.index, inputs)) if trace.compares_identities else [],
         }
 
     def _locate(self, value: Any) -> dict[str, Any]:

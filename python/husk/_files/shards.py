@@ -16,17 +16,17 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 Tensors = dict[str, torch.Tensor]
 
 
-def read(path: Path) -> tuple[Tensors, dict[str, str]]:
+def read(path: Path, maps: bool) -> tuple[Tensors, dict[str, str]]:
     """All of a file, or of a folder or its index."""
     if path.is_dir():
         path /= _INDEX if (path / _INDEX).exists() else _SINGLE
     if not path.name.endswith(".index.json"):
-        return native.read_tensors(path)
+        return native.read_tensors(path, maps)
     places = _read_index(path)
     tensors: Tensors = {}
     metadata: dict[str, str] = {}
     for shard in dict.fromkeys(places.values()):
-        own, more = native.read_tensors(path.parent / shard)
+        own, more = native.read_tensors(path.parent / shard, maps)
         if twice := own.keys() & tensors.keys():
             raise FileError(f"{path.parent / shard} has {min(twice)!r}, and so has another shard")
         tensors |= own
@@ -99,7 +99,8 @@ def _split(tensors: Tensors, limit: float) -> list[Tensors]:
     shards: list[Tensors] = [{}]
     filled = 0
     for group in groups.values():
-        size = max(tensor.nbytes for tensor in group.values())
+        views = {(t.storage_offset(), t.size(), t.stride()): t.nbytes for t in group.values()}
+        size = sum(views.values())
         if shards[-1] and filled + size > limit:
             shards.append({})
             filled = 0

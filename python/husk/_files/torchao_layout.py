@@ -3,6 +3,7 @@
 import enum
 import importlib
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,10 +14,11 @@ from husk._files.scalars import CONSTANTS
 from husk.errors import FileError
 
 _NAMES = "tensor_names"
+_CODEC = "torchao.prototype.safetensors.safetensors_utils"
 
 
 def _import_codec() -> Any:
-    return importlib.import_module("torchao.prototype.safetensors.safetensors_utils")
+    return importlib.import_module(_CODEC)
 
 
 def _name_inner(name: str, field: str) -> str:
@@ -28,7 +30,9 @@ def describe(state: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
     """The metadata by which torchao reads `state`, and the names that its inner tensors must have
     in the place of their paths. Both are empty unless torchao knows all of its classes."""
     classes = set(map(type, state.values())) - set(PLAIN)
-    if not classes or not all(cls.__module__.startswith("torchao.") for cls in classes):
+    # A class of the user's can be on the list only once that has been imported.
+    is_torchaos = all(cls.__module__.startswith("torchao.") for cls in classes)
+    if not classes or not (is_torchaos or _CODEC in sys.modules):
         return {}, {}
     codec = _import_codec()
     if not classes <= set(codec.ALLOWED_CLASSES.values()):

@@ -19,7 +19,6 @@ from husk._native import native
 from husk._objects import copy_bits
 from husk._signature import Range, Signature
 from husk._trace import Trace
-from husk._trace.readings import has_open_sizes
 from husk.errors import HuskError, HuskWarning, UnsupportedError
 
 #: The most combinations of sizes that are tried, and the most elements of one input in them.
@@ -70,6 +69,9 @@ class Examples:
         self.trees = list(map(encoder.encode, arguments, signature.labels))
         self.classes = encoder.classes
         self.tensors = {name: make_plain(tensor) for name, tensor in encoder.tensors.items()}
+        #: For each input, the first that is the same tensor.
+        first: dict[int, str] = {}
+        self.twins = {name: first.setdefault(id(t), name) for name, t in encoder.tensors.items()}
         #: For each input, its sizes.
         self.sizes: dict[str, list[int | Range]] = {
             name: list(tensor.shape) for name, tensor in self.tensors.items()
@@ -175,8 +177,22 @@ class _Compiler:
 def find_variants(
     examples: Examples, compile_for: CompileFor, reads_values: bool
 ) -> Iterator[Variant]:
-    """The first is the one for general sizes."""
-    compiler, corners = _Compiler(compile_for, reads_values), list(examples.list_corners())
+    """The first is the one for general sizes, and for inputs that are all different tensors."""
+    compiler, can_tell = _Compiler(compile_for, reads_values), False
+    for variant in _cover_sizes(examples, compiler, {}):
+        can_tell |= variant.trace.compares_identities
+        yield variant
+    twins = {
+        n: own for n, own in examples.twins.items() if examples.sizes[n] == examples.sizes[own]
+    }
+    if can_tell and any(name != own for name, own in twins.items()):
+        yield from _cover_sizes(examples, compiler, twins)
+
+
+def _cover_sizes(
+    examples: Examples, compiler: _Compiler, twins: dict[str, str]
+) -> Iterator[Variant]:
+    corners = list(examples.list_corners())
     variants: list[Variant] = []
     refusals: list[Exception] = []
     doubled, empty = examples.vary(corners[0], 2), examples.vary(corners[0], 0)
@@ -184,7 +200,7 @@ def find_variants(
         tensors = examples.resize(corner)
         if tensors is None or any(variant.accepts(tensors) for variant in variants):
             continue
-        arguments = examples.build(tensors)
+        arguments = examples.build({name: tensors[twins.get(name, name)] for name in tensors})
         try:
             trace, builds = compiler.compile(arguments)
             if trace.specialized:
@@ -194,7 +210,7 @@ def find_variants(
                 raise
             refusals.append(error)  # The model itself does not take these sizes.
             continue
-        if has_open_sizes(trace.readings):
+        if trace.readings.has_open_sizes:
             raise UnsupportedError("in a saved program, no size can depend on the data")
         if not trace.has_data:
             raise UnsupportedError("a program with fake tensors has no weights to save")

@@ -6,6 +6,7 @@ The gradients that it starts from are made up, so all that it does must be undon
 import collections
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -124,6 +125,7 @@ class BackwardTracer:
             torch.zeros_like(values.see_through(output), memory_format=torch.contiguous_format)
             for output in self._outputs
         ]
+        tangents = list(map(_make_row_major, tangents))
         operands = list(map(values.data_of, self._outputs))
         types = [syntax.tensor_type(tangent) for tangent in tangents]
         tail = f") : {ir.types(operands)} -> ({', '.join(types)})"
@@ -185,6 +187,14 @@ def _may_hold_codes(node: Node) -> bool:
     if tensor.dtype == torch.int64:
         return node.is_state and tensor.dim() > 1
     return tensor.element_size() == 1 or not tensor.is_floating_point()
+
+
+def _make_row_major(tensor: torch.Tensor) -> torch.Tensor:
+    """In contiguous strides PyTorch counts a size of 0 as 1, and the IR does not."""
+    sizes = tensor.size()
+    if not any(type(size) is int and size == 0 for size in sizes):
+        return tensor
+    return tensor.as_strided(sizes, [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))])
 
 
 def _make_leaf(like: torch.Tensor) -> torch.Tensor:

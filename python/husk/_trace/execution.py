@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -49,7 +49,9 @@ class Executor:
             settle = symbols.fix if "range" in func.name() else lambda n: float(n.node.hint)
             args, kwargs = tree_map_only(torch.SymFloat, settle, (args, kwargs))
         # A custom operator may have an effect that could not be undone.
-        if self.is_symbolic((args, kwargs)) or (symbols and symbols.has_floats and is_foreign(func)):
+        if self.is_symbolic((args, kwargs)) or (
+            symbols and symbols.has_floats and is_foreign(func)
+        ):
             return self._run_on_fakes(call, func, args, kwargs)
         if is_collective(func):
             # The other ranks may not be tracing, and would take this for a real call.
@@ -153,8 +155,15 @@ def _pad_fake(tensor: torch.Tensor, padding: list[int], value: Any = 0) -> torch
     return tensor.new_empty(sizes)
 
 
-#: PyTorch's own rules for these fix the sizes that they are given.
-_SYMBOLIC_RULES = {torch.ops.aten.constant_pad_nd.default: _pad_fake}
+def _add_products(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: Any) -> Any:
+    return torch.bmm(a, b).add_(addend)
+
+
+#: PyTorch's own rules for these fix the sizes that they are given, or refuse symbolic ones.
+_SYMBOLIC_RULES: dict[OpOverload, Callable[..., Any]] = {
+    torch.ops.aten.constant_pad_nd.default: _pad_fake,
+    torch.ops.aten.baddbmm.default: _add_products,
+}
 
 
 def _allocate(like: torch.Tensor, device: str | torch.device) -> torch.Tensor:

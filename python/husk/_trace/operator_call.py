@@ -66,7 +66,14 @@ class OperatorCall:
         inputs = filter(None, map(values.snapshot.find, self.written.values()))
         self._checks = {node: check_tensor(node, checks_offset=True) for node in inputs}
 
-        self.needs_gradient = not is_in_handler and needs_gradient(list(self._tensors.values()))
+        operands = list(self._tensors.values())
+        bindings = filter(None, map(values.find, operands))
+        has_history = torch.is_grad_enabled() and any(own.has_history for own in bindings)
+        self.needs_gradient = not is_in_handler and (has_history or needs_gradient(operands))
+        #: PyTorch resolves a conj or neg bit with a clone, after autograd has seen the operator.
+        self._resolves = func is torch.ops.aten.clone.default and (
+            args[0].is_conj() or args[0].is_neg()
+        )
         self._is_raw = is_in_handler and any(
             t.is_conj() or t.is_neg() for t in self._tensors.values()
         )
@@ -112,6 +119,8 @@ class OperatorCall:
             results, values.recorder.emit([head, *self._parts, tail], types), strict=True
         ):
             values.bind(result, value)
+            if self._resolves and (binding := values.find(result)):
+                binding.has_history = self.needs_gradient
         for tensor in resized:
             values.retype(tensor)
             if node := values.snapshot.find(tensor):

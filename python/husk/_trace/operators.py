@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from husk._native import native
 from husk._trace import collectives, places, schemas, syntax
+from husk._trace.blanks import Blanks
 from husk._trace.calls import record_dispatch
 from husk._trace.direct import DirectCalls
 from husk._trace.execution import Executor
@@ -21,6 +22,7 @@ from husk._trace.ir import Parts
 from husk._trace.operator_call import OperatorCall, is_foreign, needs_gradient
 from husk._trace.readings import Reader
 from husk._trace.snapshot import PLAIN
+from husk._trace.stride_use import StrideUse
 from husk._trace.tensors import find_tensors, has_dispatch
 from husk._trace.values import Values
 from husk.errors import UnsupportedError
@@ -39,6 +41,8 @@ class OperatorWatcher(TorchDispatchMode):
         self._handlers: list[tuple[Any, ...]] = []
         self._fake_mode = _find_fake_mode()
         self.reader = Reader(values, executor)
+        self.blanks = Blanks(values)
+        self.stride_use: StrideUse | None = None
         #: The instructions of the user's code that have run an operator.
         self.sites: set[tuple[types.CodeType, int]] = set()
         #: For each of those and an operator, its plain numbers in each call, and None for the rest.
@@ -67,6 +71,7 @@ class OperatorWatcher(TorchDispatchMode):
             return args[0].fake_device
         if recorder.is_paused:
             return func(*args, **kwargs)
+        recorder.interrupts.deliver()
         recorder.check()
         if self._handlers and _find_fake_mode() is not self._fake_mode:
             # The handler only works out sizes, with fake tensors of its own.
@@ -142,10 +147,13 @@ class OperatorWatcher(TorchDispatchMode):
                 if func is aten._local_scalar_dense.default:
                     return self.reader.read_number((site, func), args[0])
                 call = OperatorCall(self._values, func, args, kwargs, bool(self._handlers))
+                self.blanks.note_call(call)
                 if is_open := call.invocation.has_data_dependent_shape:
                     self.reader.begin_call()
                     if self._executor.is_symbolic((args, kwargs)):
-                        self.reader.finish_call(call, fake := self.reader.free_sizes((site, func), None))
+                        self.reader.finish_call(
+                            call, fake := self.reader.free_sizes((site, func), None)
+                        )
                         return fake
         if not call or recorder.refusal:
             with recorder.unwatched():
@@ -166,6 +174,9 @@ class OperatorWatcher(TorchDispatchMode):
                 self.reader.finish_call(call, returned)
             else:
                 call.finish(returned)
+            self.blanks.note_result(call, returned)
+            if self.stride_use:
+                self.stride_use.note_call(call, returned)
         return returned
 
     def _lift(self, data: torch.Tensor) -> torch.Tensor:

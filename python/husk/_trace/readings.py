@@ -5,16 +5,14 @@ takes them from the log of the same call with real ones. They only choose its wa
 the program right whatever they are.
 """
 
-import collections
-import dataclasses
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from husk._trace import ir, places, syntax
-from husk._trace.dynamic import Dynamic, FreeDims
+from husk._trace.dynamic import Dynamic, FreeDims, Log, Result, list_results
 from husk._trace.execution import Executor
 from husk._trace.operator_call import OperatorCall
 from husk._trace.tensors import find_tensors
@@ -25,41 +23,13 @@ from husk.errors import UnsupportedError
 MAX_OPEN_RESULTS = 8
 
 
-@dataclasses.dataclass
-class _Result:
-    meta: torch.Tensor
-    device: torch.device
-
-
-#: For each instruction of the user's code, the number or the `_Result`s that it got each time.
-Log = dict[Hashable, list[Any]]
-
-
-def list_readings(log: Log) -> Iterator[tuple[Hashable, float]]:
-    """The numbers that could be left free, each with the key by which a policy names it."""
-    for site, readings in log.items():
-        for reading in readings:
-            if type(reading) in (int, float):
-                yield (site, type(reading)), reading
-            for number, result in enumerate(_list_results(reading)):
-                yield from (((site, number, d), size) for d, size in enumerate(result.meta.size()))
-
-
-def has_open_sizes(log: Log) -> bool:
-    return any(_list_results(reading) for readings in log.values() for reading in readings)
-
-
-def _list_results(reading: Any) -> list[_Result]:
-    return [leaf for leaf in tree_leaves(reading) if isinstance(leaf, _Result)]
-
-
 class Reader:
     """Call all of this while the recorder is paused."""
 
     def __init__(self, values: Values, executor: Executor) -> None:
         self._values, self._recorder, self._executor = values, values.recorder, executor
         self.dynamic = Dynamic()
-        self.log: Log = collections.defaultdict(list)
+        self.log = Log()
         #: Whether the trace has ended for want of a log.
         self.lacks_log = False
         #: Whether something has happened that the runtime could not undo.
@@ -77,9 +47,11 @@ class Reader:
         self.log[site].append(value)
         source, symbols = self._values.data_of(tensor), self._values.symbols
         name = f"the value read at {places.spell(self._recorder.here())}"
-        if symbols and self._is_free((site, type(value))) and abs(value) < 2**62:
+        if symbols and self._is_free((site, type(value).__name__)) and abs(value) < 2**62:
             kind = "f64" if type(value) is float else "i64"
-            item = self._recorder.emit_one(["husk.item ", source, f" : {source.type} -> {kind}"], kind)
+            item = self._recorder.emit_one(
+                ["husk.item ", source, f" : {source.type} -> {kind}"], kind
+            )
             symbols.add_point(item, self._recorder.open_section())
             symbols.bind(number := symbols.make_number(value), item, name)
             return number
@@ -93,28 +65,34 @@ class Reader:
         self._check("a size that depends on the data")
         self._open_results += 1
         if self._open_results > MAX_OPEN_RESULTS:
-            raise UnsupportedError(f"the sizes of more than {MAX_OPEN_RESULTS} results depend on the data")
+            raise UnsupportedError(
+                f"the sizes of more than {MAX_OPEN_RESULTS} results depend on the data"
+            )
 
     def free_sizes(self, site: Hashable, returned: Any | None) -> Any:
         """What the operator is to return. `returned` is None if it could not run."""
 
-        def describe(tensor: torch.Tensor) -> _Result:
-            meta = torch.empty_strided(tensor.size(), tensor.stride(), dtype=tensor.dtype, device="meta")
-            return _Result(meta, tensor.device)
+        def describe(tensor: torch.Tensor) -> Result:
+            meta = torch.empty_strided(
+                tensor.size(), tensor.stride(), dtype=tensor.dtype, device="meta"
+            )
+            return Result(meta, tensor.device)
 
-        def make_fake(result: _Result) -> torch.Tensor:
+        def make_fake(result: Result) -> torch.Tensor:
             assert symbols
             number = next(n for n, other in enumerate(results) if other is result)
             dims = (dim for dim in range(result.meta.dim()) if self._is_free((site, number, dim)))
             free = FreeDims({dim: f"result {self._open_results} {dim}" for dim in dims})
-            return symbols.make_fake(result.meta, *symbols.make_layout(result.meta, free), result.device)
+            return symbols.make_fake(
+                result.meta, *symbols.make_layout(result.meta, free), result.device
+            )
 
         symbols, is_fake = self._values.symbols, returned is None
         reading = self._recall(site) if is_fake else tree_map_only(torch.Tensor, describe, returned)
         self.log[site].append(reading)
-        results = _list_results(reading)
-        is_free = any(self._is_free(key) for key, _ in list_readings({site: [reading]}))
-        return tree_map_only(_Result, make_fake, reading) if is_fake or is_free else returned
+        results = list_results(reading)
+        is_free = any(self._is_free(key) for key, _ in Log({site: [reading]}).list_numbers())
+        return tree_map_only(Result, make_fake, reading) if is_fake or is_free else returned
 
     def finish_call(self, call: OperatorCall, returned: Any) -> None:
         """The operator's results have any sizes. Behind guards, aliases have those of the trace."""
@@ -136,7 +114,9 @@ class Reader:
                 if keyword and type(tensor.size(dim)) is int and tensor.size(dim) < 2:
                     continue
                 if type(extent) is int:
-                    found = emit([f"husk.extent {keyword}", result, f"[{dim}] : {result.type}"], "i64")
+                    found = emit(
+                        [f"husk.extent {keyword}", result, f"[{dim}] : {result.type}"], "i64"
+                    )
                     wanted = emit([f"arith.constant {extent} : i64"], "i64")
                     same = emit(["arith.cmpi eq, ", found, ", ", wanted, " : i64"], "i1")
                     message = f"{name} has the {keyword or 'size '}{extent} in dimension {dim}"
@@ -157,7 +137,7 @@ class Reader:
 
     def _recall(self, site: Hashable) -> Any:
         self.lacks_log = self.dynamic.readings is None
-        known = (self.dynamic.readings or {}).get(site, ())
+        known = (self.dynamic.readings or Log()).get(site, ())
         if len(self.log[site]) >= len(known):
             raise UnsupportedError("Python or a size needs the values of a symbolic tensor")
         return known[len(self.log[site])]

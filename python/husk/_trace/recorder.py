@@ -4,12 +4,14 @@ import contextlib
 import functools
 import logging
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from husk._trace import places
+from husk._trace.interrupts import Interrupts
 from husk._trace.ir import Body, Op, Parts, Value
 from husk._trace.patches import TURN
 from husk._trace.questions import Question
@@ -35,6 +37,7 @@ class Recorder:
         self.place = place
         self.boundary: types.FrameType | None = None
         self.is_paused = False
+        self.interrupts = Interrupts(functools.partial(getattr, weakref.proxy(self), "is_paused"))
         #: The first refusal. It counts even if the user's code catches it.
         self.refusal: UnsupportedError | None = None
         #: Whether it is for an effect, which may be one that happens only once.

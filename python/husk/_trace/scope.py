@@ -5,7 +5,6 @@ Only the code that runs can read them, so each is added just before its code fir
 
 import builtins
 import collections
-import dis
 import enum
 import functools
 import gc
@@ -18,13 +17,14 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from husk._libraries import is_users, is_users_module
 from husk._objects import NAMES, Opaque, instance_dict, is_a, is_literal
 from husk._trace import probes, purity
+from husk._trace.bytecode import find_names
 from husk._trace.literals import BY_VALUE
 from husk._trace.module_reads import ModuleReads
 from husk._trace.snapshot import Snapshot
@@ -34,8 +34,6 @@ from husk.errors import UnsupportedError
 _WATCHED = tuple(
     os.path.dirname(part.__file__ or "") + os.sep for part in (torch.nn, torch.backends)
 )
-#: These call the functions that they are given from C, where no profile function sees it.
-_CALLERS = frozenset(["map", "filter", "iter", "starmap", "reduce", "partial", "defaultdict"])
 _WRAPPERS = {
     property: ("fget", "fset", "fdel"),
     classmethod: ("__func__",),
@@ -58,33 +56,6 @@ _LASTING = (
 )
 
 
-class _Names(NamedTuple):
-    globals: tuple[str, ...]
-    attributes: frozenset[str]
-    #: Strings that may be given to `getattr` or `hasattr`.
-    optional: frozenset[str]
-    imports: tuple[str, ...]
-    #: The globals that may be handed to C, to be called there.
-    handed: tuple[str, ...]
-
-
-@functools.lru_cache(4096)
-def _find_names(code: types.CodeType) -> _Names:
-    named = [op for op in dis.get_instructions(code) if op.opcode in dis.hasname]
-    ops = [(op.opname, op.argval) for op in named]
-    # The last bit of the operand says that the global is called.
-    handed = (op.argval for op in named if op.opname == "LOAD_GLOBAL" and not (op.arg or 0) & 1)
-    own = tuple(dict.fromkeys(name for op, name in ops if op.endswith("_GLOBAL")))
-    strings = [c for c in code.co_consts if type(c) is str and c.isidentifier()]
-    return _Names(
-        own + tuple(strings if "globals" in own else ()),
-        frozenset(name for op, name in ops if not op.endswith("_GLOBAL")),
-        frozenset(strings if "getattr" in own or "hasattr" in own else ()),
-        tuple(name for op, name in ops if op == "IMPORT_NAME"),
-        () if _CALLERS.isdisjoint(code.co_names) else tuple(handed),
-    )
-
-
 def is_watched(code: types.CodeType) -> bool:
     return is_users(code.co_filename) or code.co_filename.startswith(_WATCHED)
 
@@ -100,6 +71,7 @@ class Scope:
         self._obstacle: str | None = None
         #: Whether some code names `FakeTensor`, and so knows that it may be traced.
         self.expects_fakes = False
+        self.compares_identities = False
         self._optional: set[str] = set()
         #: Modules, and other objects that count by identity and by the attributes that are named.
         self._modules: list[Any] = []
@@ -113,7 +85,7 @@ class Scope:
 
     def enter(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         """Call this before `code` runs."""
-        names = _find_names(code)
+        names = find_names(code)
         self._snapshot.watch(namespace, names.globals, str(namespace.get("__name__")), True)
         if id(code) in self._entered:
             return
@@ -123,6 +95,7 @@ class Scope:
 
         for name in names.handed:
             self._note_handed(namespace.get(name, vars(builtins).get(name)), name)
+        self.compares_identities |= names.compares_identities
         self.expects_fakes |= not {"FakeTensor", "is_fake"}.isdisjoint(code.co_names)
         attributes, optional = names.attributes - self.attributes, names.optional - self._optional
         self.attributes |= attributes

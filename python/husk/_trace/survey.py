@@ -1,8 +1,9 @@
 """Runs a function that can't be traced, and then undoes what it has done to objects and tensors."""
 
 import contextlib
+import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,10 +18,14 @@ from husk._trace.snapshot import PLAIN, Snapshot
 from husk._trace.storages import Storages
 from husk._trace.tensors import find_tensors
 
+#: Takes the snapshot, an operator's name, and its tensors.
+OnCall = Callable[[Snapshot, str, list[torch.Tensor]], None]
+
 
 class _Backups(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, on_call: Callable[[str, list[torch.Tensor]], None]) -> None:
         super().__init__()
+        self._on_call = on_call
         self.storages = Storages()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -28,6 +33,8 @@ class _Backups(TorchDispatchMode):
             return NotImplemented  # Its handler goes first, and comes back with plain tensors.
         call = Invocation.bind(func, args, kwargs or {})
         with torch._C.DisableTorchFunction():
+            if not func.is_view:
+                self._on_call(func.name(), find_tensors(call.arguments))
             for parameter in filter(call.is_written, func._schema.arguments):
                 for tensor in find_tensors(call.arguments[parameter.name]):
                     self.storages.back_up(tensor)
@@ -35,10 +42,10 @@ class _Backups(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def undone(arguments: list[Any], labels: list[str]) -> Iterator[Snapshot]:
+def undone(arguments: list[Any], labels: list[str], on_call: OnCall) -> Iterator[Snapshot]:
     """Gives what the function can reach. The caller must have the `TURN`."""
-    snapshot, backups = Snapshot(syntax.Names()), _Backups()
-    scope = Scope(snapshot)
+    snapshot = Snapshot(syntax.Names())
+    scope, backups = Scope(snapshot), _Backups(functools.partial(on_call, snapshot))
 
     def enter(frame: types.FrameType) -> bool:
         if is_watched(frame.f_code):

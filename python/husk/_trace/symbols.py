@@ -91,7 +91,10 @@ class Symbols:
     ) -> torch.Tensor:
         with self.mode, torch.inference_mode(False):
             fake = torch.empty_strided(
-                sizes or like.size(), strides or like.stride(), dtype=like.dtype, device=device or like.device
+                sizes or like.size(),
+                strides or like.stride(),
+                dtype=like.dtype,
+                device=device or like.device,
             )
         return copy_bits(fake, like)
 
@@ -189,7 +192,9 @@ class Symbols:
         return result
 
     def assume_of_floats(self, relation: str, a: Any, b: Any, holds: bool) -> None:
-        condition = self._apply(f"arith.cmpf {_OF_FLOATS[relation]}, ", *self._to_floats(a, b), "i1")
+        condition = self._apply(
+            f"arith.cmpf {_OF_FLOATS[relation]}, ", *self._to_floats(a, b), "i1"
+        )
         if not holds:
             condition = self._apply("arith.xori ", condition, self._lower(sympy.true))
         text = f"{self._name(a)} {relation} {self._name(b)}"

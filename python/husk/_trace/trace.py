@@ -15,7 +15,7 @@ from husk._trace import facts, ir, places
 from husk._trace.attributes import AttributeWatcher
 from husk._trace.backward import BackwardTracer, Differentiation, check_histories
 from husk._trace.checkpoints import CheckpointWatcher
-from husk._trace.dynamic import Dynamic, Policy
+from husk._trace.dynamic import Dynamic, Log, Policy, ReadingHistory
 from husk._trace.escapes import EscapeWatcher
 from husk._trace.execution import Executor
 from husk._trace.methods import MethodWatcher
@@ -23,10 +23,10 @@ from husk._trace.operators import OperatorWatcher
 from husk._trace.patches import TURN
 from husk._trace.probes import Probe
 from husk._trace.questions import Question
-from husk._trace.readings import Log
 from husk._trace.recorder import Recorder
 from husk._trace.shells import making_shells
 from husk._trace.snapshot import FakeTensor, Kind
+from husk._trace.stride_use import StrideUse
 from husk._trace.values import Values
 from husk.errors import UnsupportedError
 
@@ -57,6 +57,8 @@ class Target:
     is_for_gpu: bool = False
     #: Whether the backward pass may be traced too.
     traces_backward: bool = True
+    #: Whether its traces are for a file, which has no guard on strides.
+    is_saved: bool = False
 
 
 @dataclasses.dataclass
@@ -91,12 +93,16 @@ class Trace:
     numbers: dict[Hashable, set[tuple[Any, ...]]] = dataclasses.field(default_factory=dict)
     #: The texts of the literals that it has made, in order.
     made: tuple[str, ...] = ()
-    #: What it has read from tensors. Whether it lacked that, and whether it called a custom operator.
-    readings: Log = dataclasses.field(default_factory=dict)
+    #: What it has read from tensors, whether it lacked that, and whether it ran a custom operator.
+    readings: Log = dataclasses.field(default_factory=Log)
     lacks_readings: bool = False
     is_committed: bool = False
     #: Whether it depends on where in their storages its tensors start.
     uses_offsets: bool = False
+    #: For a file: the instances on whose strides it depends.
+    uses_strides: frozenset[str] = frozenset()
+    #: Whether its code could tell that two arguments are one object.
+    compares_identities: bool = False
     #: Set if the text has a backward pass. Otherwise why not, if one would have been of use.
     differentiation: Differentiation | None = None
     undifferentiated: str | None = None
@@ -116,22 +122,28 @@ def trace(target: Target, arguments: list[Any], policy: Policy | None, is_live: 
     raises what the function raises. If it had no effect and has a backward pass, it does not count
     as the call even so.
     """
-    if policy and policy.needs_readings:
-        policy.review(_Attempt(target, arguments).run(Dynamic(), is_live=False), is_symbolic=False)
+    # A file can't trace again, so what it reads stays guarded.
+    readings = policy.readings if policy and not target.is_saved else ReadingHistory()
+    if policy and readings.is_wanted:
+        real = _Attempt(target, arguments).run(Dynamic(), is_live=False)
+        readings.note(real)
+        policy.review(real, is_symbolic=False)
     attempt = _Attempt(target, arguments)
     specialized = None
-    if policy and (dynamic := attempt.choose(policy)):
+    if policy and (dynamic := attempt.choose(policy, readings)):
         symbolic = attempt.run(dynamic, is_live=False)
+        if symbolic.lacks_readings and not target.is_saved and readings.ask():
+            return trace(target, arguments, policy, is_live)
         specialized = policy.review(symbolic, is_symbolic=True)
         if not (specialized or symbolic.failure):
             return symbolic
-        if symbolic.lacks_readings and policy.needs_readings:
-            return trace(target, arguments, policy, is_live)
+        readings.is_of_no_use |= bool(symbolic.failure and dynamic.free_readings)
         specialized = str(symbolic.failure or specialized).partition("\n")[0]
         attempt = _Attempt(target, arguments)
     fixed = attempt.run(Dynamic(), is_live)
     fixed.specialized = specialized
     if policy:
+        readings.note(fixed)
         policy.review(fixed, is_symbolic=False)
     return fixed
 
@@ -149,6 +161,7 @@ class _Attempt:
         values = self._values = Values(self._recorder)
         self._executor = Executor(values, target.is_for_gpu)
         self._operators = OperatorWatcher(values, self._executor)
+        self._operators.stride_use = StrideUse(values) if target.is_saved else None
         self._ambient = _ambient.current()
         self._text = ""
         self._first_node = torch._C._autograd._get_sequence_nr()
@@ -165,11 +178,17 @@ class _Attempt:
                 if type(function) is types.FunctionType:
                     values.scope.open(function)
 
-    def choose(self, policy: Policy) -> Dynamic:
+    def choose(self, policy: Policy, readings: ReadingHistory) -> Dynamic:
         with self._recorder.unwatched():
-            return policy.choose(self._values.snapshot) if self._has_data() else Dynamic()
+            if not self._has_data():
+                return Dynamic()
+            return readings.add_to(policy.choose(self._values.snapshot))
 
     def run(self, dynamic: Dynamic, is_live: bool) -> Trace:
+        with self._recorder.interrupts.held():
+            return self._run(dynamic, is_live)
+
+    def _run(self, dynamic: Dynamic, is_live: bool) -> Trace:
         recorder, values = self._recorder, self._values
         recorder.is_live, result, failure = is_live, None, None
         try:
@@ -234,13 +253,17 @@ class _Attempt:
             if not recorder.refusal:
                 for watcher in (
                     MethodWatcher(values),
-                    AttributeWatcher(values),
+                    AttributeWatcher(values, self._operators.stride_use),
                     CheckpointWatcher(recorder),
                     self._operators,
                     EscapeWatcher(values),
                 ):
                     stack.enter_context(watcher.installed())
-            yield
+            recorder.interrupts.is_inside = True
+            try:
+                yield
+            finally:
+                recorder.interrupts.is_inside = False
 
     def _make_symbolic(self, dynamic: Dynamic) -> None:
         # These load sympy and Dynamo, which takes seconds.
@@ -299,6 +322,7 @@ class _Attempt:
     def _finish(self) -> None:
         recorder, values = self._recorder, self._values
         with recorder.paused():
+            self._operators.blanks.finish()
             values.scope.check()
             if changed := next((probe for probe in values.scope.probes if not probe.holds()), None):
                 raise UnsupportedError(
@@ -340,6 +364,7 @@ class _Attempt:
     def _describe(self, failure: Exception | None) -> Trace:
         recorder, values, snapshot = self._recorder, self._values, self._values.snapshot
         captured = list(snapshot.root.entries.values())[self._count :]
+        strides = self._operators.stride_use
         if failure:
             # Running eagerly is right for any sizes, so the guard leaves them all free.
             loose = facts.collect(snapshot, is_loose=True)
@@ -368,6 +393,8 @@ class _Attempt:
             is_committed=self._operators.reader.is_committed,
             expects_fakes=values.scope.expects_fakes,
             uses_offsets=recorder.uses_offsets,
+            uses_strides=strides.list_dependent() if strides else frozenset(),
+            compares_identities=values.scope.compares_identities,
             differentiation=self._differentiation,
             undifferentiated=self._undifferentiated,
             has_effects=recorder.has_effects,

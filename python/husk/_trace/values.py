@@ -36,6 +36,8 @@ class Binding:
     entries: Entries
     #: Whether they make it a leaf that requires a gradient.
     is_leaf: bool = False
+    #: Whether a replay gives it a history that it lacks here, since it was made beneath autograd.
+    has_history: bool = False
     #: Whether its place in autograd is the caller's doing.
     is_given: bool = False
     #: Whether the program has made it or changed its entries.
@@ -290,7 +292,9 @@ class Values:
         return parts, [part for part in parts if isinstance(part, Value)]
 
     def _emit_literal(self, value: Any) -> Value:
-        if self.recorder.body is self.recorder.main and type(value) in (bool, int, float, str) or is_a(value, type):
+        if (
+            self.recorder.body is self.recorder.main and type(value) in (bool, int, float, str)
+        ) or is_a(value, type):
             self.made.append(self.literals.text(value))
         if not self.scope.is_lasting(value):
             self.transients.setdefault(

@@ -1,0 +1,53 @@
+// What the traces of an entry point have relied on, beside the inputs' types.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "Conditions.h"
+#include "Instruction.h"
+
+#include <ATen/autocast_mode.h>
+#include <nlohmann/json.hpp>
+
+namespace husk::runtime {
+
+Conditions::Conditions(const Json &fields)
+    : knowsAutocast(true),
+      contiguous(fields.at("contiguous").get<std::vector<size_t>>()),
+      identities(fields.at("identities").get<std::vector<size_t>>()) {
+  if (!fields.at("autocast").is_null())
+    autocast = decodeDtype(fields["autocast"]);
+}
+
+static std::string describe(std::optional<c10::ScalarType> autocast) {
+  return autocast ? c10::str("under autocast to ",
+                             c10::getDtypeNames(*autocast).first)
+                  : "without autocast";
+}
+
+std::optional<std::string>
+Conditions::findBroken(const std::vector<Input> &inputs,
+                       const std::vector<at::Tensor> &given,
+                       c10::DeviceType device) const {
+  std::optional<c10::ScalarType> current;
+  if (at::autocast::is_autocast_enabled(device))
+    current = at::autocast::get_autocast_dtype(device);
+  if (knowsAutocast && current != autocast)
+    return c10::str("it was saved ", describe(autocast), ", and is called ",
+                    describe(current));
+
+  for (size_t position : contiguous)
+    if (!given.at(position).is_contiguous() || given[position].storage_offset())
+      return c10::str("its code depends on the strides or the offset of ",
+                      inputs[position].name, ", so pass a contiguous clone");
+
+  for (size_t second = 0; second < identities.size(); ++second)
+    for (size_t first = 0; first < second; ++first)
+      if (bool wasSame = identities[first] == identities[second];
+          wasSame != given.at(first).is_same(given.at(second)))
+        return c10::str("its code can tell whether ", inputs[first].name,
+                        " and ", inputs[second].name,
+                        " are one tensor, and in the example they were",
+                        wasSame ? "" : " not; clone one of them");
+  return std::nullopt;
+}
+
+} // namespace husk::runtime

@@ -1,0 +1,50 @@
+"""What a piece of code may do, as far as its instructions show."""
+
+import dis
+import functools
+import itertools
+import types
+from typing import NamedTuple
+
+#: These call the functions that they are given from C, where no profile function sees it.
+_CALLERS = frozenset(["map", "filter", "iter", "starmap", "reduce", "partial", "defaultdict"])
+
+
+class Names(NamedTuple):
+    globals: tuple[str, ...]
+    attributes: frozenset[str]
+    #: Strings that may be given to `getattr` or `hasattr`.
+    optional: frozenset[str]
+    imports: tuple[str, ...]
+    #: The globals that may be handed to C, to be called there.
+    handed: tuple[str, ...]
+    #: Whether it may ask if two objects of its caller's are one.
+    compares_identities: bool
+
+
+@functools.lru_cache(4096)
+def find_names(code: types.CodeType) -> Names:
+    instructions = list(dis.get_instructions(code))
+    named = [op for op in instructions if op.opcode in dis.hasname]
+    ops = [(op.opname, op.argval) for op in named]
+    # The last bit of the operand says that the global is called.
+    handed = (op.argval for op in named if op.opname == "LOAD_GLOBAL" and not (op.arg or 0) & 1)
+    own = tuple(dict.fromkeys(name for op, name in ops if op.endswith("_GLOBAL")))
+    strings = [c for c in code.co_consts if type(c) is str and c.isidentifier()]
+    return Names(
+        own + tuple(strings if "globals" in own else ()),
+        frozenset(name for op, name in ops if not op.endswith("_GLOBAL")),
+        frozenset(strings if "getattr" in own or "hasattr" in own else ()),
+        tuple(name for op, name in ops if op == "IMPORT_NAME"),
+        () if _CALLERS.isdisjoint(code.co_names) else tuple(handed),
+        "id" in own or _compares_identities(instructions),
+    )
+
+
+def _compares_identities(instructions: list[dis.Instruction]) -> bool:
+    """`is` says nothing of that if a constant or a global, or an attribute of one, follows it."""
+    steps = [op.opname for op in instructions if op.opname not in ("LOAD_ATTR", "EXTENDED_ARG")]
+    return any(
+        step == "IS_OP" and before not in ("LOAD_CONST", "LOAD_GLOBAL")
+        for before, step in itertools.pairwise(steps)
+    )

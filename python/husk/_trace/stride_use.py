@@ -1,0 +1,69 @@
+"""Finds the inputs on whose strides a function depends. A saved program copies the others.
+
+The strides of a result follow those of the operands. Code depends on them if it asks for them, or
+if it writes to memory after a step that gives a view for some strides and a copy for others.
+"""
+
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from husk._trace.operator_call import OperatorCall
+from husk._trace.tensors import find_tensors, is_wrapper
+from husk._trace.values import Values
+
+_QUESTIONS = ("stride", "is_contiguous", "dim_order")
+#: With some strides the last two call no operator.
+METHODS = frozenset([*_QUESTIONS, "contiguous", "to"])
+#: What `reshape` and its kin come down to, if they do not copy.
+_VIEWS = ("aten::view", "aten::_unsafe_view", "aten::_reshape_alias")
+#: Their results are contiguous for any operands.
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::embedding")
+_ANY_FORMAT = (None, torch.preserve_format)
+
+
+class StrideUse:
+    """It knows tensors by their storages."""
+
+    def __init__(self, values: Values) -> None:
+        self._values, self._recorder = values, values.recorder
+        #: For each that the program has made, those from outside whose strides it follows.
+        self._sources: dict[int, frozenset[int]] = {}
+        self._uncertain: set[int] = set()
+        self._dependent: set[int] = set()
+
+    def note_method(self, tensor: torch.Tensor, name: str, code: types.CodeType) -> None:
+        """`code` has looked up one of `METHODS`."""
+        keywords = (own for own in code.co_consts if type(own) is tuple)
+        with self._recorder.unwatched():
+            if name in _QUESTIONS:
+                self._dependent |= self._trace_back(self._identify([tensor]))
+            elif name != "to" or any("memory_format" in own for own in keywords):
+                self._uncertain |= self._identify([tensor])
+
+    def note_call(self, call: OperatorCall, returned: Any) -> None:
+        """Call this while the recorder is paused."""
+        name, arguments = call.invocation.func._schema.name, call.invocation.arguments
+        operands = self._identify(find_tensors(arguments))
+        results = self._identify(find_tensors(returned)) - operands
+        sources = frozenset() if name in _PRODUCTS else self._trace_back(operands)
+        self._sources |= dict.fromkeys(results, sources)
+        if "as_strided" in name:
+            self._dependent |= sources
+        elif name in _VIEWS or arguments.get("memory_format") not in _ANY_FORMAT:
+            self._uncertain |= operands | results
+        self._dependent |= self._trace_back(self._identify(call.written.values()) & self._uncertain)
+
+    def list_dependent(self) -> frozenset[str]:
+        """The names of those instances. Call it unwatched."""
+        nodes = (n for n in self._values.snapshot.nodes if isinstance(n.given, torch.Tensor))
+        return frozenset(n.symbol for n in nodes if self._identify([n.given]) & self._dependent)
+
+    def _identify(self, tensors: Iterable[torch.Tensor]) -> set[int]:
+        plain = (t for t in map(self._values.see_through, tensors) if t.layout == torch.strided)
+        return {self._values.storages.identify(t) for t in plain if not is_wrapper(t)}
+
+    def _trace_back(self, storages: set[int]) -> frozenset[int]:
+        return frozenset().union(*(self._sources.get(own, (own,)) for own in storages))

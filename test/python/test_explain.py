@@ -1,0 +1,66 @@
+"""`husk.explain` accounts for every low-bit tensor that a call reads."""
+
+import pytest
+import torch
+from torch import nn
+
+import husk
+
+
+@torch.library.custom_op("husk_test::hidden_product", mutates_args=())
+def hidden_product(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return x @ (codes.view(16, -1) * scales[:, None]).float().T
+
+
+class Holder(nn.Module):
+    def __init__(self, function, *sizes, dtype=torch.uint8):
+        super().__init__()
+        self.codes, self.function = torch.randint(9, sizes, dtype=dtype), function
+        self.scales = torch.ones(16, dtype=torch.uint8)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def route(own, x):
+    return x @ own.codes[(x @ x.T).argmax(-1)].float()[0].T
+
+
+def route_words(own, x):
+    return x @ (own.codes[(x @ x.T).argmax(-1)] >> 4 & 15).float()[0].T
+
+
+def print_first(own, x):
+    print(end="")
+    return hidden_product(x, own.codes, own.scales)
+
+
+@pytest.mark.parametrize(
+    ("model", "op"),
+    [
+        (
+            Holder(lambda own, x: hidden_product(x, own.codes, own.scales), 512, 1),
+            "husk_test::hidden_product",
+        ),
+        (Holder(route, 4, 16, 32), "aten::index.Tensor"),
+        (Holder(route_words, 4, 16, 32, dtype=torch.int32), "aten::index.Tensor"),
+        (
+            Holder(lambda own, x: (x[:, None] * own.codes.float()).sum(-1), 16, 32),
+            "aten::mul.Tensor",
+        ),
+        (Holder(print_first, 512, 1), "husk_test::hidden_product"),
+    ],
+)
+def test_an_unknown_use_is_an_unfused_row(model, op):
+    report = husk.explain(model, torch.randn(1, 32))
+    assert [(product.name, product.op) for product in report.unfused] == [("codes", op)]
+    assert op in str(report)
+
+
+def test_images_masks_and_indices_are_no_weights():
+    mask, order = (
+        torch.ones(4, 4, dtype=torch.bool),
+        torch.arange(4, dtype=torch.int32).expand(4, 4),
+    )
+    report = husk.explain(lambda x: (x / 255 * mask)[order], torch.ones(4, 4, dtype=torch.uint8))
+    assert report.summary() == "0 of 0 quantized products fused"
