@@ -45,6 +45,10 @@ def print_result(arguments: argparse.Namespace, fields: dict[str, Any], text: st
     print(json.dumps(fields, indent=2) if arguments.json else text, flush=True)
 
 
+def warn(message: str) -> None:
+    print(f"husk: {message}", file=sys.stderr)
+
+
 def _within(kind: type, low: float, high: float = float("inf")) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         if not low <= (value := kind(text)) <= high:
@@ -111,12 +115,19 @@ def _add_generate(add: Callable[..., object]) -> None:
     add("prompt", help="the text to answer or to go on from; - reads it from standard input")
     add("--raw", action="store_true", help="do not apply the model's chat template")
     add("--system", metavar="TEXT", help="the system message of the chat")
-    add("-n", "--max-tokens", type=_within(int, 1), default=128, metavar="N", help="(default: 128)")
-    add("--temperature", type=_within(float, 0), default=0, help="0, the default, is greedy")
+    add(
+        "-n",
+        "--max-tokens",
+        type=_within(int, 1),
+        metavar="N",
+        help="(default: the model's, or 128)",
+    )
+    add("--temperature", type=_within(float, 0), help="0 is greedy (default: the model's setting)")
     add("--top-k", type=_within(int, 1), metavar="K", help="sample from the K likeliest tokens")
     add("--top-p", type=_within(float, 0, 1), metavar="P", help="or from those that add up to P")
     add("--repetition-penalty", type=_within(float, 0.01), metavar="R", help="1 is none")
     add("--seed", type=_within(int, 0, 2**63), help="makes sampling repeatable")
+    add("--mmap", action="store_true", help="map the file, and do not verify its weights")
     add("--threads", type=_within(int, 1, 4096), metavar="N", help="(default: PyTorch's choice)")
 
 

@@ -1,10 +1,11 @@
 """`husk generate`."""
 
 import argparse
+import io
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import tokenizers
@@ -13,6 +14,7 @@ import transformers
 
 import husk
 from husk._cli import print_result
+from husk._cli.sampling import Sampler, choose_settings, make_sampler
 from husk._simulation import is_simulating
 from husk.errors import HuskError
 
@@ -23,7 +25,7 @@ _CHUNK = 512
 def run(arguments: argparse.Namespace) -> int:
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    program = husk.load(arguments.file)
+    program = husk.load(arguments.file, mmap=arguments.mmap)
     about = json.loads(program.attachments.get("model", b"{}"))
     if about.get("kind") not in ("decoder", "encoder-decoder"):
         raise HuskError(f"{arguments.file} is not what `husk compile` makes of a language model")
@@ -40,16 +42,23 @@ def run(arguments: argparse.Namespace) -> int:
             "`husk compile --context` sets that limit"
         )
 
+    settings = choose_settings(about.get("generation", {}), arguments)
+    first = len(prompt) if about["kind"] == "decoder" else 1
+    sample = make_sampler(settings, arguments.seed, prompt, first, about["ends"])
+    stops = settings.get("stop_strings") or []
+    stops = [stops] if isinstance(stops, str) else stops
     streamer = transformers.TextStreamer(tokenizer, skip_special_tokens=True)
     written: list[int] = []
     times, reason = [time.perf_counter()], "context"
-    for token in _generate(program, about, prompt, _make_sampler(arguments)):
+    for token in _generate(program, about, prompt, sample):
         times.append(time.perf_counter())
         written.append(token)
         if not arguments.json:
             streamer.put(torch.tensor([token]))
-        if token in about["ends"] or len(written) == arguments.max_tokens:
-            reason = "end" if token in about["ends"] else "max_tokens"
+        text = tokenizer.decode(written) if stops else ""
+        has_ended = token in about["ends"] or any(stop in text for stop in stops)
+        if has_ended or len(written) == settings["max_new_tokens"]:
+            reason = "end" if has_ended else "max_tokens"
             break
 
     speed = (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else None
@@ -67,8 +76,19 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _read_prompt() -> str:
+    """Without what an editor adds: a byte order mark, and a line end after the last line."""
+    try:
+        text = io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise HuskError(f"the prompt on standard input is not UTF-8: {error}") from None
+    if "\0" in text:
+        raise HuskError("the prompt on standard input has a null character; save it as UTF-8")
+    return text.removesuffix("\n")
+
+
 def _tokenize(tokenizer: Any, arguments: argparse.Namespace) -> list[int]:
-    text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    text = _read_prompt() if arguments.prompt == "-" else arguments.prompt
     text = text.encode(errors="replace").decode()
     if arguments.raw or not tokenizer.chat_template:
         if arguments.system:
@@ -79,35 +99,11 @@ def _tokenize(tokenizer: Any, arguments: argparse.Namespace) -> list[int]:
     return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
 
 
-def _make_sampler(arguments: argparse.Namespace) -> Callable[[list[int], torch.Tensor], int]:
-    generator = torch.Generator()
-    generator.seed() if arguments.seed is None else generator.manual_seed(arguments.seed)
-    # Asking for a part of the distribution is asking to sample.
-    temperature = arguments.temperature or float(bool(arguments.top_k or arguments.top_p))
-    settings = (
-        (transformers.RepetitionPenaltyLogitsProcessor, arguments.repetition_penalty),
-        (transformers.TemperatureLogitsWarper, temperature and max(temperature, 1e-5)),
-        (transformers.TopKLogitsWarper, arguments.top_k),
-        (transformers.TopPLogitsWarper, arguments.top_p),
-    )
-    processors = [make(value) for make, value in settings if value]
-
-    def sample(tokens: list[int], logits: torch.Tensor) -> int:
-        logits = logits.float().cpu()
-        for processor in processors:
-            logits = processor(torch.tensor([tokens]), logits)
-        if not temperature:
-            return int(logits.argmax())
-        return int(torch.multinomial(logits.softmax(-1), 1, generator=generator))
-
-    return sample
-
-
 def _generate(
     program: husk.LoadedProgram,
     about: dict[str, Any],
     prompt: list[int],
-    sample: Callable[[list[int], torch.Tensor], int],
+    sample: Sampler,
 ) -> Iterator[int]:
     device = "cpu" if program.target == "cpu" or is_simulating() else "cuda"
     if device == "cuda" and not torch.cuda.is_available():

@@ -15,7 +15,7 @@ from husk.errors import FileError
 
 
 def run(arguments: argparse.Namespace) -> int:
-    file = native.ProgramFile(arguments.file)
+    file = native.ProgramFile(arguments.file, True)
     if arguments.verify and (damaged := file.find_damage()):
         raise FileError(f"{arguments.file} is damaged: the checksum fails for {', '.join(damaged)}")
     fields = _describe(file) | {"verified": arguments.verify}

@@ -1,0 +1,133 @@
+"""Writes a model's file in the first way that gives what the model does."""
+
+import bisect
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import husk
+from husk._cli.entry_points import Plan
+from husk._cli.layers import Layers
+from husk._cli.proof import Difference, find_difference
+from husk._cli.trials import Trial, list_trials
+from husk._files.saving import EntryPoint, write_programs
+from husk._files.variants import exporting
+from husk.errors import DeviceError, FileError, HuskError, HuskWarning
+
+#: A model with fewer parameters is tried whole, which spares compiling twice.
+_SMALL = 20_000_000
+
+
+class Compilation:
+    def __init__(
+        self,
+        model: Any,
+        plans: list[Plan],
+        path: Path,
+        about: dict[str, Any],
+        options: dict[str, str],
+    ) -> None:
+        self._model, self._path, self._about, self._options = model, path, about, options
+        self._plans, self._trials = plans, list_trials(model, plans[0])
+        self._layers = Layers(model, self._trials[0].expect)
+
+    def run(self, target: str) -> None:
+        """All trials run on the CPU, with one layer of each kind. The file itself, if it is another
+        and runs here, then gets the short one."""
+        plans, trials = self._plans, self._trials
+        count = self._count_layers(trials[0])
+        plan = self._choose(plans, trials, count)
+        is_native = target == "cpu" and self._options.get("cpu", "native") == "native"
+        if is_native and count == self._layers.count:
+            return
+        self._write(plan, target, self._options)
+        try:
+            difference = self._compare(trials[:1]) if target == "cpu" else None
+        except DeviceError:
+            return  # It is for a newer processor.
+        if difference:
+            raise self._explain(plan, difference, self._layers.count)
+
+    def _count_layers(self, trial: Trial) -> int:
+        count = self._layers.count_needed()
+        if count == self._layers.count or self._model.num_parameters() < _SMALL:
+            return self._layers.count
+        try:
+            with self._layers.shortened(count):
+                trial.expect()
+        except Exception:  # It may count its layers by its configuration.
+            return self._layers.count
+        return count
+
+    def _choose(self, plans: list[Plan], trials: list[Trial], count: int) -> Plan:
+        errors, differences = [], []
+        for plan in plans:
+            try:
+                difference = self._try(plan, trials, count)
+            except FileError:
+                raise
+            except Exception as error:  # The next plan may suit the model's code.
+                errors.append(error)
+                continue
+            if not difference:
+                return plan
+            differences.append((plan, difference))
+        if not differences:
+            raise errors[0]
+        # The one that has got furthest says most.
+        plan, difference = max(
+            differences, key=lambda own: (trials.index(own[1].trial), own[1].index)
+        )
+        raise self._explain(plan, difference, count)
+
+    def _try(self, plan: Plan, trials: list[Trial], count: int) -> Difference | None:
+        with self._layers.shortened(count):
+            self._write(plan, "cpu", self._options | {"cpu": "native"})
+            return self._compare(trials)
+
+    def _write(self, plan: Plan, target: str, options: dict[str, str]) -> None:
+        model, entries = self._model, {}
+        if plan.cache:
+            model.attention_cache = plan.cache(model, plan.context)
+        with exporting(), warnings.catch_warnings():
+            # A file that warns would refuse some calls, which no trial might happen to make.
+            warnings.simplefilter("error", HuskWarning)
+            for name, entry in plan.entries.items():
+                program = husk.export(
+                    entry.bind(model),
+                    entry.example,
+                    None,
+                    entry.dynamic_shapes,
+                    target,
+                    options=options,
+                )
+                examples, variants = program._trace_apart()
+                context = plan.context if plan.cache else None
+                entries[name] = EntryPoint(examples, list(variants), context, entry.optional)
+            write_programs(entries, self._path, {"model": json.dumps(self._about).encode()})
+
+    def _compare(self, trials: list[Trial]) -> Difference | None:
+        file, precision = (
+            husk.load(self._path, mmap=True),
+            self._options.get("precision", "default"),
+        )
+        return find_difference(self._model, file, trials, precision)
+
+    def _explain(self, plan: Plan, difference: Difference, count: int) -> HuskError:
+        """Finds the fewest layers with which the difference shows."""
+
+        def differs(fewer: int) -> bool:
+            try:
+                return self._try(plan, [difference.trial], fewer) is not None
+            except Exception:  # It can't be shortened so far.
+                return False
+
+        layer = self._layers.name(bisect.bisect_left(range(1, count), True, key=differs))
+        message = f"the compiled {type(self._model).__name__} is wrong, so nothing is written"
+        message += f": {difference}"
+        message += f". The first layer that differs is {layer}" * bool(layer)
+        if (lengths := difference.trial.lengths) and 0 < difference.index < len(lengths):
+            message += f". It is right for {(right := lengths[difference.index - 1])} tokens"
+            message += f", so try --context {right}"
+        return HuskError(message)

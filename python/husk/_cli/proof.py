@@ -1,0 +1,80 @@
+"""Compares a file with its model, allowing for the rounding that the model itself magnifies."""
+
+import contextlib
+import dataclasses
+import math
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import husk
+from husk._cli.trials import Trial
+
+#: The relative error of one operator in float32, at each precision.
+_ROUNDING = {"exact": 1e-6, "default": 5e-5, "fast": 1e-2}
+#: Errors below the first always pass, and those above the second never do.
+_HARMLESS, _HOPELESS = 2e-4, 0.3
+#: How many times the effect of rounding passes, for most results and for the worst.
+_USUAL, _WORST = 3, 30
+
+
+@dataclasses.dataclass
+class Difference:
+    trial: Trial
+    index: int
+    error: float
+
+    def __str__(self) -> str:
+        label = self.trial.labels[min(self.index, len(self.trial.labels) - 1)]
+        return f"for {label}, its result is off by {self.error:.2g} of the model's"
+
+
+def find_difference(
+    model: Any, file: husk.LoadedProgram, trials: list[Trial], precision: str
+) -> Difference | None:
+    for trial in trials:
+        expected = trial.expect()
+        errors = _measure(trial.observe(file), expected)
+        if max(errors) <= _HARMLESS:
+            continue
+        with _rounding(model, max(_ROUNDING[precision], torch.finfo(model.dtype).eps / 2)):
+            noise = statistics.median(_measure(trial.expect(), expected))
+        usual, worst = (max(_HARMLESS, noise * factor) for factor in (_USUAL, _WORST))
+        usual = min(usual, _HOPELESS)
+        # One result may be far off where a router has chosen between two equal experts.
+        if not (statistics.median(errors) <= usual and max(errors) <= worst < math.inf):
+            index = next((n for n, error in enumerate(errors) if not error <= usual), 0)
+            return Difference(trial, index, errors[index])
+    return None
+
+
+def _measure(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> list[float]:
+    def measure(mine: torch.Tensor, theirs: torch.Tensor) -> float:
+        mine, theirs = mine.double(), theirs.double()
+        if mine.shape != theirs.shape or not mine.isfinite().equal(theirs.isfinite()):
+            return math.inf
+        # A model may mask a logit with the lowest float, which would hide all the others.
+        kept = theirs.abs() < 1e30
+        return float((mine - theirs)[kept].norm() / theirs[kept].norm().clamp(min=1e-30))
+
+    return list(map(measure, actual, expected)) if len(actual) == len(expected) else [math.inf]
+
+
+@contextlib.contextmanager
+def _rounding(model: Any, error: float) -> Iterator[None]:
+    """Disturbs the result of each module that has a weight."""
+    generator = torch.Generator().manual_seed(0)
+
+    def disturb(module: Any, inputs: Any, output: Any) -> Any:
+        if not (torch.is_tensor(output) and output.is_floating_point()):
+            return output
+        noise = torch.randn(output.shape, generator=generator)
+        return (output * (1 + error * noise)).to(output.dtype)
+
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if "weight" in module._parameters:
+                stack.enter_context(module.register_forward_hook(disturb))
+        yield
