@@ -168,6 +168,9 @@ OperatorCall::OperatorCall(const Encoded &encoded)
   shapes = encoded.fields.value("shapes", shapes);
   if (encoded.fields.contains("dtype"))
     dtype = decodeDtype(encoded.fields["dtype"]);
+  // It keeps what its gradient needs only in grad mode, even beneath autograd.
+  records |= schema.name() == "aten::mkldnn_rnn_layer" &&
+             results.size() == schema.returns().size();
   size_t next = 0;
   for (const c10::Argument &parameter : schema.arguments()) {
     const std::optional<c10::IValue> &fallback = parameter.default_value();

@@ -21,6 +21,8 @@ _PARTIAL = ".partial-"
 _PARTIAL_SECONDS = 3600
 #: The folder may be one that also holds the user's own files.
 _ENTRY = re.compile("[0-9a-f]{64}")
+#: By folder and limit: how many bytes this process may add before it looks again.
+_allowances: dict[tuple[Path, int], int] = {}
 
 
 def folder() -> Path:
@@ -57,11 +59,11 @@ def load(key: str) -> bytes | None:
 
 def store(key: str, content: bytes) -> None:
     data = _checksum(key, content) + content
-    if (room := _find_limit() - len(data)) < 0:
+    if len(data) > (limit := _find_limit()):
         return
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        _shrink(room)
+        _make_room(len(data), limit)
         descriptor, temporary = tempfile.mkstemp(prefix=_PARTIAL, dir=folder())
         try:
             with open(descriptor, "wb") as file:
@@ -72,8 +74,18 @@ def store(key: str, content: bytes) -> None:
             raise
 
 
-def _shrink(room: int) -> None:
-    """Keeps the entries used last that fit in `room` bytes. Others may be removing some too."""
+def _make_room(size: int, limit: int) -> None:
+    """Listing thousands of entries takes longer than a small compilation, so it is done only when
+    the room that was found is used up, or other processes may have used much of it."""
+    place = folder(), limit
+    _allowances[place] = _allowances.get(place, 0) - size
+    if _allowances[place] < 0:
+        _allowances[place] = min(_shrink(limit - size), limit // 16)
+
+
+def _shrink(room: int) -> int:
+    """Keeps the entries used last that fit in `room` bytes, and gives what is left of that. Others
+    may be removing some too."""
     entries = []
     for path in folder().iterdir():
         with contextlib.suppress(OSError):
@@ -88,3 +100,4 @@ def _shrink(room: int) -> None:
         if (room := room - size) < 0:
             with contextlib.suppress(OSError):
                 path.unlink()
+    return max(room, 0)

@@ -73,16 +73,17 @@ class Survey(Receiver):
             return function(*args, **kwargs)
 
     def note_operator(self, snapshot: Snapshot, op: str, tensors: list[torch.Tensor]) -> None:
-        plain = (t for t in tensors if has_plain_layout(t) and _is_low_bit(t, op))
-        codes = max(plain, key=torch.Tensor.numel, default=None)
-        if self._is_in_region or codes is None or not (name := self._name(snapshot, codes)):
-            return
-        columns, place = codes.shape[-1] if codes.dim() else 1, spell(find_place() or ("", 0))
-        shape = math.prod(codes.shape[:-1]), columns
-        reason = f"it is used by code that runs in Python, at {op} ({place})"
-        self.products.setdefault(
-            name, Product(name, shape, place, reason=reason, op=op, op_source=place)
-        )
+        found = [t for t in tensors if has_plain_layout(t) and _is_low_bit(t, op)]
+        if not op.startswith("aten::"):  # The others are its scales.
+            found = sorted(found, key=torch.Tensor.numel)[-1:]
+        for codes in () if self._is_in_region else found:
+            if (name := self._name(snapshot, codes)) and name not in self.products:
+                place = spell(find_place() or ("", 0))
+                shape = math.prod(codes.shape[:-1]), math.prod(codes.shape[-1:])
+                reason = f"it is used by code that runs in Python, at {op} ({place})"
+                self.products[name] = Product(
+                    name, shape, place, reason=reason, op=op, op_source=place
+                )
 
     def _name(self, snapshot: Snapshot, tensor: torch.Tensor) -> str | None:
         """That of the part of the state which has its storage."""

@@ -20,6 +20,9 @@ from husk._simulation import make_driver
 from husk.errors import HuskError
 from husk.report import Product, Report
 
+#: Libraries leave these on tensors. Any other attribute could have steered the trace.
+_MARKS = ("_dynamo_", "_has_dynamo_", "_is_param", "_is_hf_initialized")
+
 
 class LoadedEntry:
     """One entry point of a `LoadedProgram`. Call it as the model was called."""
@@ -145,8 +148,7 @@ def load(
 
 def _flatten(expected: Any, value: Any, name: str) -> Mapping[str, torch.Tensor]:
     """The inputs in one argument."""
-    # PyTorch leaves private marks on tensors. Any other attribute could have steered the trace.
-    is_bare = type(value) in PLAIN and all(str(key).startswith("_") for key in vars(value))
+    is_bare = type(value) in PLAIN and all(str(key).startswith(_MARKS) for key in vars(value))
     if is_bare and expected == {"tensor": name}:
         return {name: value}
     if isinstance(value, dict) and type(expected) is dict and "wrapper" in expected:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -127,3 +128,11 @@ def test_a_full_disk_leaves_nothing_behind(cache):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not list(cache.iterdir())
+
+
+def test_the_folder_is_not_listed_for_each_entry(tmp_path, monkeypatch):
+    monkeypatch.setenv("HUSK_CACHE_DIR", str(tmp_path))
+    with mock.patch.object(_cache, "_shrink", wraps=_cache._shrink) as shrink:
+        for number in range(50):
+            _cache.store(f"{number:064x}", b"program")
+    assert (shrink.call_count, len(list(tmp_path.iterdir()))) == (1, 50)

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -141,3 +142,27 @@ def test_the_class_of_a_symbol_is_never_returned():
     fast = husk.jit(function)
     for n in range(2, 6):
         assert fast(torch.ones(n), n / 2)[1:] == (True, "float", torch.Tensor)
+
+
+def divide(a, b):
+    try:
+        return a / b
+    except ZeroDivisionError:
+        return 0.0
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x * divide(1.5 * n, n * 0.5),
+        lambda x, n: x * divide(3, n),
+        lambda x, n: x * divide(x.sum().item(), (x * n).sum().item()),
+        lambda x, n: x.clamp(-5, n if type(n) is int else None),
+        lambda x, n: (x if type((x * n).sum().item()) is float else -x) * 2,
+        lambda x, n: (x, repr(np.float32(3) * (x * n).sum().item())),
+    ],
+)
+def test_a_symbol_takes_the_way_that_its_number_would(function):
+    fast, x = husk.jit(function), torch.tensor([1.0, -2.1, 7.0])
+    for n in (1, 0, 0, 2, 3, 0, 4):
+        assert str(fast(x, n)) == str(function(x, n))

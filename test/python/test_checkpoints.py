@@ -132,7 +132,7 @@ def test_an_image_has_the_size_that_the_processor_gives(tmp_path, capsys):
 def test_the_checkpoints_text_and_settings_are_followed(tmp_path, capsys, monkeypatch):
     model, path = create("llama", tmp_path), tmp_path / "model.husk"
     settings = {"do_sample": True, "temperature": 1.5, "min_p": 0.05, "repetition_penalty": 1.4}
-    settings |= {"no_repeat_ngram_size": 2, "suppress_tokens": [1, 7], "max_new_tokens": 14}
+    settings |= {"no_repeat_ngram_size": 2, "suppress_tokens": [1, 7], "max_length": 18}
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
     for file in [*tmp_path.glob("*.json"), *tmp_path.glob("*.jinja")]:
         file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
@@ -146,5 +146,14 @@ def test_the_checkpoints_text_and_settings_are_followed(tmp_path, capsys, monkey
         assert written == model.generate(prompt, **settings | changes)[0, 4:].tolist()
 
     path.unlink()
-    (tmp_path / "generation_config.json").write_text('{"temperature": 0.5,}')
-    assert "generation_config.json can't be read as JSON" in refuse(capsys, tmp_path)
+    for name, text, message in (
+        (
+            "generation_config.json",
+            '{"do_sample": "false"}',
+            "do_sample needs a value of type bool",
+        ),
+        ("tokenizer.json", "{}", "tokenizer.json is damaged"),
+        ("generation_config.json", '{"top_k": 5,}', "generation_config.json can't be read as JSON"),
+    ):
+        (tmp_path / name).write_text(text)
+        assert message in refuse(capsys, tmp_path)

@@ -83,3 +83,15 @@ def test_other_readers_see_each_part_of_a_shared_storage(tmp_path):
     assert sum(name.startswith("husk.") for name in theirs) == 1  # That of "repeated".
     mine["fused"][0, 1], mine["first"][5] = 7, 1j
     assert (mine["query"][0, 1], mine["columns"][0, 0], mine["second"][0, 0]) == (7, 7, -1j)
+
+
+def test_bools_over_other_bytes_and_edits_by_other_tools(tmp_path):
+    flat, path = torch.arange(16, dtype=torch.uint8), tmp_path / "state.safetensors"
+    husk.save_state({"a": flat[:12], "z": flat[4:].view(torch.bool)}, path)
+    assert husk.load_state(path)["a"].equal(flat[:12])
+
+    husk.save_state({"whole": flat, "part": flat[:2]}, path)
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = {key: text for key, text in file.metadata().items() if key != "husk.checksums"}
+    safetensors.torch.save_file({"whole": flat, "part": flat[:2] + 7}, path, metadata)
+    assert husk.load_state(path)["part"].tolist() == [7, 8]

@@ -31,6 +31,13 @@ def test_autocast_must_be_as_it_was(reopen, tmp_path):
     assert run_apart(tmp_path / "program.husk", {"input": x})["output"].dtype == expected.dtype
 
 
+def catch_a_view(x):
+    try:
+        return x.view(-1) * 2
+    except RuntimeError:
+        return x
+
+
 def write_through_reshape(x):
     doubled = x * 2
     doubled.reshape(-1).add_(1)
@@ -46,7 +53,9 @@ def write_through_reshape(x):
         lambda x: x * x.stride(0),
         lambda x: x + 1 if x.sin().is_contiguous() else x,
         lambda x: x.as_strided((2,), (1,)) + 0,
+        lambda x: x * torch.Tensor.stride(x)[0],
         write_through_reshape,
+        catch_a_view,
     ],
 )
 @pytest.mark.parametrize("sizes", [None, ({0: Dim("n", min=2, max=9)},)])
@@ -54,8 +63,8 @@ def write_through_reshape(x):
 def test_code_that_depends_on_strides_needs_those_of_the_trace(function, sizes, reopen):
     x = torch.randn(3, 3)
     loaded = reopen(function, x.clone(), dynamic_shapes=sizes)
-    assert_close(loaded(x.clone()), function(x.clone()))
-    with pytest.raises(husk.HuskError, match="depends on the strides or the offset of x"):
+    assert_close(loaded(torch.stack([x, x])[1]), function(x.clone()))
+    with pytest.raises(husk.HuskError, match="depends on the strides of x"):
         loaded(x.T)
 
 
@@ -80,16 +89,17 @@ def test_two_inputs_may_be_one_tensor_unless_the_code_can_tell(reopen):
 
     a, b = torch.randn(2, 3).unbind()
     assert reopen(lambda x, y: x + y, a, b)(a, a).equal(a + a)
-    with pytest.raises(husk.HuskError, match="whether x and y are one tensor"):
-        reopen(can_tell, a, b)(a, a)
+    for function in (can_tell, lambda x, y: x * len({x, y})):
+        with pytest.raises(husk.HuskError, match="whether x and y are one tensor"):
+            reopen(function, a, b)(a, a)
     both = reopen(can_tell, a, a)
     assert both(b, b).equal(b * 2)
     assert both(a, b).equal(a - b)
 
 
 def test_attributes_and_transforms_are_refused(reopen):
-    loaded, x = reopen(lambda x: x * getattr(x, "gain", 1), torch.ones(3)), torch.ones(3)
-    x.gain = 2
+    loaded, x = reopen(lambda x: x * getattr(x, "_gain", 1), torch.ones(3)), torch.ones(3)
+    x._gain = 2
     with pytest.raises(husk.HuskError, match="x must have the attributes"):
         loaded(x)
     with pytest.raises(husk.HuskError, match="functorch transform"):

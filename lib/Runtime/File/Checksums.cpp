@@ -77,10 +77,10 @@ void seal(TensorFile &file, const Checksums &values) {
   file.metadata[kChecksums] = listed.dump();
 }
 
-void unseal(TensorFile &file, bool checksValues) {
+bool unseal(TensorFile &file, bool checksValues) {
   auto text = file.metadata.extract(kChecksums);
   if (!text)
-    return;
+    return false;
   auto check = [](bool holds, const std::string &name) {
     if (!holds)
       throw FileError(
@@ -102,6 +102,7 @@ void unseal(TensorFile &file, bool checksValues) {
                   spellType(file.tensors[name]) +
                   (checksValues ? spell(values[name]) : "")),
           name);
+  return true;
 }
 
 } // namespace husk::runtime

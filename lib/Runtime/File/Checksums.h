@@ -22,9 +22,9 @@ Checksums computeChecksums(const NamedTensors &tensors);
 /// Adds the checksums of the tensors' `values`, of their types, and of Husk's
 /// own metadata. The length of what it adds does not depend on `values`.
 void seal(TensorFile &file, const Checksums &values);
-/// Removes that, and throws if it does not hold. A file may have none, and may
-/// have more than it lists.
-void unseal(TensorFile &file, bool checksValues);
+/// Removes that, and throws if it does not hold. A file may have more than it
+/// lists. Says whether it had any.
+bool unseal(TensorFile &file, bool checksValues);
 
 } // namespace husk::runtime
 

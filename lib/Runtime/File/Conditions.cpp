@@ -12,6 +12,7 @@ namespace husk::runtime {
 Conditions::Conditions(const Json &fields)
     : knowsAutocast(true),
       contiguous(fields.at("contiguous").get<std::vector<size_t>>()),
+      usesOffsets(fields.at("offsets")),
       identities(fields.at("identities").get<std::vector<size_t>>()) {
   if (!fields.at("autocast").is_null())
     autocast = decodeDtype(fields["autocast"]);
@@ -35,9 +36,13 @@ Conditions::findBroken(const std::vector<Input> &inputs,
                     describe(current));
 
   for (size_t position : contiguous)
-    if (!given.at(position).is_contiguous() || given[position].storage_offset())
-      return c10::str("its code depends on the strides or the offset of ",
-                      inputs[position].name, ", so pass a contiguous clone");
+    if (!given.at(position).is_contiguous())
+      return c10::str("its code depends on the strides of ",
+                      inputs[position].name, ", so make that contiguous");
+  for (size_t position = 0; usesOffsets && position < given.size(); ++position)
+    if (given[position].storage_offset())
+      return c10::str("its code depends on the storage offset of ",
+                      inputs[position].name, ", so clone that");
 
   for (size_t second = 0; second < identities.size(); ++second)
     for (size_t first = 0; first < second; ++first)

@@ -27,6 +27,8 @@ private:
   bool knowsAutocast = false;
   /// The inputs on whose strides the code depends.
   std::vector<size_t> contiguous;
+  /// Whether it depends on where its inputs start in their storages.
+  bool usesOffsets = false;
   /// If the code can tell: for each input, the first that is the same tensor.
   std::vector<size_t> identities;
 };

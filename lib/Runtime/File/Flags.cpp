@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Flags.h"
+#include "Checksums.h"
 #include "Disk.h"
 #include "Safetensors.h"
 
@@ -161,7 +162,9 @@ static void addGroup(const NamedTensors &group, bool forOthers,
       flags[name]["copy"] = true;
       copied += static_cast<int64_t>((plain[name] = tensor).nbytes());
     }
+    // A copy of bools would not keep their bytes.
     isRebuilt = isRebuilt && plain.contains(name) &&
+                tensor.dtype() == group.begin()->second.dtype() &&
                 isSpreadOut(tensor.sizes(), tensor.strides());
   }
   if (isRebuilt && (end - begin) / kMaxSpread <= copied)
@@ -275,7 +278,7 @@ static NamedTensors allocateStorages(Json &flags, const NamedTensors &plain) {
   return storages;
 }
 
-void applyFlags(TensorFile &file) {
+void applyFlags(TensorFile &file, bool mayBeEdited) {
   auto text = file.metadata.extract(kFlags);
   if (!text)
     return;
@@ -287,6 +290,14 @@ void applyFlags(TensorFile &file) {
     at::Tensor &tensor = file.tensors[name] = restore(name, own, plain);
     if (own.contains("copy") && storages.contains(own.at("view").at("of")))
       tensor.copy_(plain.at(name));
+  }
+  for (const auto &[name, own] : flags.items()) {
+    if (!mayBeEdited || !own.contains("copy"))
+      continue;
+    const at::Tensor &view = file.tensors[name], &copy = plain.at(name);
+    if (view.sizes() != copy.sizes() || view.dtype() != copy.dtype() ||
+        getBytes(getValues(view)) != getBytes(copy))
+      file.tensors[name] = copy;
   }
   std::erase_if(file.tensors,
                 [](auto &entry) { return entry.first.starts_with(kStorage); });

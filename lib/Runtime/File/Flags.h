@@ -12,8 +12,9 @@ namespace husk::runtime {
 /// entry to each that shows a part of a shared storage, so that any reader sees
 /// it.
 TensorFile addFlags(const TensorFile &file, bool forOthers);
-/// The reverse.
-void applyFlags(TensorFile &file);
+/// The reverse. If the file `mayBeEdited`, an entry that differs from the view
+/// that it is a copy of stands alone.
+void applyFlags(TensorFile &file, bool mayBeEdited);
 
 } // namespace husk::runtime
 

@@ -15,8 +15,7 @@ static TensorFile load(Source &source, bool checksValues) {
   return expectWellFormed([&] {
     c10::InferenceMode normalTensors(false);
     TensorFile file = parseSafetensors(source);
-    unseal(file, checksValues);
-    applyFlags(file);
+    applyFlags(file, /*mayBeEdited=*/!unseal(file, checksValues));
     return file;
   });
 }

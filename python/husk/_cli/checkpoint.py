@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import transformers
 
 from husk._cli import warn
@@ -81,7 +82,8 @@ def load_model(source: str, name: str, dtype: str | None, default: str, quantize
     except HuskError:
         raise
     except Exception as error:  # The hub, the disk and each format raise their own.
-        raise HuskError(f"{name} can't be loaded: {error}".replace(source, name)) from error
+        cause = f"{error} is unknown or missing" if isinstance(error, KeyError) else error
+        raise HuskError(f"{name} can't be loaded: {cause}".replace(source, name)) from error
     if missing := found["missing_keys"]:
         raise HuskError(
             f"{name} lacks weights that a {type(model).__name__} needs: {_list(missing)}"
@@ -104,6 +106,11 @@ def load_preprocessing(source: str, model: Any) -> Preprocessing:
         return Preprocessing(image_size=_find_image_size(source))
     if Path(source).is_dir() and not any(any(Path(source).glob(f)) for f in _TOKENIZER_FILES):
         return Preprocessing()
+    if (path := Path(source, "tokenizer.json")).is_file():
+        try:
+            tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # It raises nothing more exact.
+            raise HuskError(f"the checkpoint's {path.name} is damaged: {error}") from None
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
@@ -126,5 +133,8 @@ def _find_image_size(source: str) -> tuple[int, int] | None:
     size = settings.get("do_center_crop", True) and settings.get("crop_size")
     size = size or (settings.get("do_resize", True) and settings.get("size"))
     if isinstance(size, dict):
-        size = (size["height"], size["width"]) if "height" in size else size.get("shortest_edge")
-    return None if not size else (size, size) if isinstance(size, int) else (size[0], size[1])
+        size = size.get("shortest_edge") or (size.get("height"), size.get("width"))
+    sides = tuple(size) if isinstance(size, (list, tuple)) else (size, size)
+    if size and (len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides)):
+        raise HuskError(f"preprocessor_config.json gives no height and width, but {sides}")
+    return (sides[0], sides[1]) if size else None

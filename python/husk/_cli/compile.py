@@ -21,6 +21,7 @@ from husk._cli import checkpoint, print_result
 from husk._cli.compilation import Compilation
 from husk._cli.entry_points import Plan, list_plans
 from husk._cli.quantize import quantize
+from husk._cli.sampling import check_settings
 from husk._gpus import apply_target
 from husk._native import native
 from husk._options import Options
@@ -104,6 +105,7 @@ def compile_model(
 def _describe(model: Any, plan: Plan, inputs: checkpoint.Preprocessing) -> dict[str, Any]:
     generation = getattr(model, "generation_config", None)
     settings = json.loads(generation.to_json_string()) if generation else {}
+    check_settings(settings)
     ends, start = settings.get("eos_token_id"), settings.get("decoder_start_token_id")
     return {
         "kind": plan.kind,

@@ -42,8 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
             "`husk compile --context` sets that limit"
         )
 
-    settings = choose_settings(about.get("generation", {}), arguments)
     first = len(prompt) if about["kind"] == "decoder" else 1
+    settings = choose_settings(about.get("generation", {}), arguments, first)
     sample = make_sampler(settings, arguments.seed, prompt, first, about["ends"])
     stops = settings.get("stop_strings") or []
     stops = [stops] if isinstance(stops, str) else stops

@@ -1,24 +1,53 @@
 """Chooses each token as the checkpoint's settings and the command's options say."""
 
 import argparse
+import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 
 from husk._cli import warn
 from husk.errors import HuskError
 
 Sampler = Callable[[list[int], torch.Tensor], int]
 #: The settings that the command can't follow, with the value that asks for nothing.
-_UNFOLLOWED = {"num_beams": 1, "guidance_scale": 1, "penalty_alpha": 0, "watermarking_config": None}
+_UNFOLLOWED = {
+    "num_beams": 1,
+    "guidance_scale": 1,
+    "penalty_alpha": 0,
+    "watermarking_config": None,
+    "max_time": None,
+}
 #: What transformers takes for a checkpoint that samples, and names no `top_k`.
 _TOP_K = 50
+_KINDS: dict[str, tuple[type, ...]] = {
+    r"do_sample|remove_invalid_values": (bool, int),
+    r".*_token_id|bad_words_ids|.*(suppress|new)_tokens|.*ngram_size|(min|max)_length|top_k": (
+        int,
+    ),
+    r"temperature|.*(_p|_penalty|_cutoff)|top_h": (float, int),
+}
 
 
-def choose_settings(stored: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Any]:
-    """Its `temperature` is 0 for the likeliest token."""
+def check_settings(stored: dict[str, Any]) -> None:
+    """transformers takes any JSON, and would read the text "false" as true."""
+    for name, value in stored.items():
+        kinds = next((own for pattern, own in _KINDS.items() if re.fullmatch(pattern, name)), None)
+        for leaf in tree_leaves(value) if kinds else ():
+            if kinds and leaf is not None and (type(leaf) not in kinds or not math.isfinite(leaf)):
+                raise HuskError(
+                    f"the setting {name} needs a value of type {kinds[0].__name__}, not {leaf!r}"
+                )
+
+
+def choose_settings(
+    stored: dict[str, Any], arguments: argparse.Namespace, first: int
+) -> dict[str, Any]:
+    """`first` tokens come before the new ones. A `temperature` of 0 takes the likeliest token."""
     settings = {name: value for name, value in stored.items() if value is not None}
     if others := [name for name, off in _UNFOLLOWED.items() if settings.get(name, off) != off]:
         warn(f"the command does not follow the model's {', '.join(others)}")
@@ -26,12 +55,19 @@ def choose_settings(stored: dict[str, Any], arguments: argparse.Namespace) -> di
         settings = {"temperature": 1.0, "top_k": _TOP_K} | settings
     else:
         # Asking for a part of the distribution is asking to sample.
-        settings["temperature"] = float(bool(arguments.top_k or arguments.top_p))
+        settings["temperature"] = float(bool(arguments.top_k) or arguments.top_p is not None)
     given = {
         n: getattr(arguments, n) for n in ("temperature", "top_k", "top_p", "repetition_penalty")
     }
     given["max_new_tokens"] = arguments.max_tokens
-    return {"max_new_tokens": 128} | settings | {n: v for n, v in given.items() if v is not None}
+    if "min_new_tokens" in settings:
+        settings.pop("min_length", None)
+    room = max(settings.get("max_length", 0) - first, 0)
+    return (
+        {"max_new_tokens": room or 128}
+        | settings
+        | {n: v for n, v in given.items() if v is not None}
+    )
 
 
 def _list_processors(
@@ -74,8 +110,8 @@ def _list_processors(
         "eta_cutoff": t.EtaLogitsWarper,
     }
     for name, make in (penalties | (warpers if settings["temperature"] else {})).items():
-        # A token's number may be 0. Any other 0 turns its setting off.
-        if settings.get(name) or (name in settings and name.endswith("_id")):
+        # Any other 0 turns its setting off.
+        if settings.get(name) or (name in settings and name.endswith(("_id", "top_p"))):
             try:
                 yield from filter(None, [make(settings[name])])
             except (ValueError, TypeError) as error:
@@ -93,7 +129,12 @@ def make_sampler(
         logits = logits.float().cpu()
         written = torch.tensor([tokens]) if processors else None
         for processor in processors:
-            logits = processor(written, logits)
+            try:
+                logits = processor(written, logits)
+            except (ValueError, IndexError) as error:
+                raise HuskError(
+                    f"the settings of {type(processor).__name__} are wrong: {error}"
+                ) from None
         if not settings["temperature"]:
             return int(logits.argmax())
         return int(torch.multinomial(logits.softmax(-1), 1, generator=generator))

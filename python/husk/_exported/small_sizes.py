@@ -12,6 +12,7 @@ from husk._signature import Range
 
 #: An input, a dimension of it, and a size.
 Size = tuple[str, int, int]
+_SCALES = (1, 3, 10, 100)
 
 
 def find_refused_sizes(
@@ -38,14 +39,22 @@ def _list_small(variant: Variant, examples: Examples) -> list[Size]:
 
 
 def _agree(general: PlainProgram, own: PlainProgram, variant: Variant) -> bool:
-    """On the example, and on random floats, since the example may be all zeros."""
+    """On the example, and on random values of several magnitudes."""
     example = {name: make_plain(tensor) for name, tensor in variant.inputs.items()}
     generator = torch.Generator().manual_seed(0)
-    drawn = {
-        name: torch.randn(t.shape, generator=generator).to(t) if t.is_floating_point() else t
-        for name, t in example.items()
-    }
-    for inputs in (example, drawn):
+
+    def draw(like: torch.Tensor, scale: int) -> torch.Tensor:
+        if like.is_floating_point() or like.is_complex():
+            return torch.randn(like.shape, generator=generator).mul(scale).to(like)
+        return torch.randint(scale + 1, like.shape, generator=generator).to(like)
+
+    drawn = [{name: draw(t, scale) for name, t in example.items()} for scale in _SCALES]
+    # Where integers are indices, few draws are valid, and the floats must not go untried.
+    floats = (
+        {n: own[n] if t.is_floating_point() else t for n, t in example.items()} for own in drawn
+    )
+    is_mixed = len({t.is_floating_point() for t in example.values()}) > 1
+    for inputs in (example, *drawn, *(floats if is_mixed else ())):
         try:
             expected = _observe(own, inputs)
         except (RuntimeError, IndexError):
@@ -97,7 +106,7 @@ def _is_close(actual: Any, expected: Any) -> bool:
         return True
     if not (actual.is_floating_point() or actual.is_complex()):
         return bool(actual.equal(expected))
-    slack = torch.finfo(actual.dtype).eps ** 0.5
+    slack = max(2 * torch.finfo(actual.dtype).eps, 1e-4)
     actual, expected = (
         t.to(torch.complex128 if t.is_complex() else torch.float64) for t in (actual, expected)
     )

@@ -192,6 +192,7 @@ class _Writer:
             "contiguous": [
                 n for n, own in enumerate(inputs) if own in strided or trace.uses_offsets
             ],
+            "offsets": trace.uses_offsets,
             "identities": list(map(inputs.index, inputs)) if trace.compares_identities else [],
         }
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from husk._objects import SYMBOLIC, instance_dict, is_a, is_data_descriptor, is_descriptor
-from husk._trace import stride_use, syntax
+from husk._trace import syntax
 from husk._trace.assignments import before_requires_grad, set_data
 from husk._trace.calls import Lookup, record_dispatch, record_lookup
 from husk._trace.classes import METHODS, bypassing, is_builtin
@@ -37,23 +36,16 @@ def _inherited(tensor: torch.Tensor, hook: str) -> Any:
 class AttributeWatcher:
     """The hooks of every subclass end up in those of `Tensor`, which this patches."""
 
-    def __init__(self, values: Values, strides: stride_use.StrideUse | None) -> None:
-        self._values, self._recorder, self._strides = values, values.recorder, strides
+    def __init__(self, values: Values) -> None:
+        self._values, self._recorder = values, values.recorder
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        recorder, strides = self._recorder, self._strides
+        recorder = self._recorder
 
         def getattribute(tensor: torch.Tensor, name: str) -> Any:
             if name in _ASKED and recorder.is_recording and is_called_by_user():
                 self._ask(tensor, name)
-            if (
-                strides
-                and name in stride_use.METHODS
-                and recorder.is_recording
-                and is_called_by_user()
-            ):
-                strides.note_method(tensor, name, sys._getframe(1).f_code)
             if type(tensor) in PLAIN:
                 return object.__getattribute__(tensor, name)
             get = _inherited(tensor, "__getattribute__")
@@ -78,19 +70,9 @@ class AttributeWatcher:
             "__setattr__": watch_write("setattr", "set"),
             "__delattr__": watch_write("delattr", "delete"),
         }
-
-        def get_method(name: str, fake: torch.Tensor) -> Any:
-            if strides and recorder.is_recording and is_called_by_user():
-                strides.note_method(fake, name, sys._getframe(1).f_code)
-            return getattr(super(FakeTensor, fake), name)
-
-        of_fakes: dict[str, Any] = {
-            name: property(functools.partial(get_method, name))
-            for name in (stride_use.METHODS if strides else ())
-        }
         # Fake tensors make far too many lookups of their own.
         with (
-            patched(FakeTensor, of_fakes | {"__getattribute__": object.__getattribute__}),
+            patched(FakeTensor, {"__getattribute__": object.__getattribute__}),
             patched(torch.Tensor, hooks),
         ):
             yield

@@ -80,6 +80,8 @@ class BackwardTracer:
             ]
             if changed := next((node for node in values.snapshot.nodes if node.check), None):
                 raise UnsupportedError(f"it changes the sizes or requires_grad of {changed.path}")
+            if op := self._recorder.checked_gradient:
+                raise UnsupportedError(f"the gradient of {op} checks its values")
             graph = native.Subgraph([node.given for node in inputs], outputs)
             described = self._describe_outputs(graph)
             tangents = self._emit_tangents()

@@ -1,5 +1,6 @@
 """What a piece of code may do, as far as its instructions show."""
 
+import collections
 import dis
 import functools
 import itertools
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 #: These call the functions that they are given from C, where no profile function sees it.
 _CALLERS = frozenset(["map", "filter", "iter", "starmap", "reduce", "partial", "defaultdict"])
+_IDENTITIES = frozenset(["id", "is_", "is_not"])
 
 
 class Names(NamedTuple):
@@ -20,6 +22,8 @@ class Names(NamedTuple):
     handed: tuple[str, ...]
     #: Whether it may ask if two objects of its caller's are one.
     compares_identities: bool
+    #: Whether it may ask if the `type` of something is `int` or `float`, which a symbol's is not.
+    compares_types: bool
 
 
 @functools.lru_cache(4096)
@@ -37,7 +41,8 @@ def find_names(code: types.CodeType) -> Names:
         frozenset(strings if "getattr" in own or "hasattr" in own else ()),
         tuple(name for op, name in ops if op == "IMPORT_NAME"),
         () if _CALLERS.isdisjoint(code.co_names) else tuple(handed),
-        "id" in own or _compares_identities(instructions),
+        not _IDENTITIES.isdisjoint(code.co_names) or _compares_identities(instructions),
+        _compares_types(instructions),
     )
 
 
@@ -47,4 +52,16 @@ def _compares_identities(instructions: list[dis.Instruction]) -> bool:
     return any(
         step == "IS_OP" and before not in ("LOAD_CONST", "LOAD_GLOBAL")
         for before, step in itertools.pairwise(steps)
+    )
+
+
+def _compares_types(instructions: list[dis.Instruction]) -> bool:
+    """Whether one line calls `type`, and names one of those classes without calling it."""
+    lines: dict[int | None, set[tuple[str, bool]]] = collections.defaultdict(set)
+    for op in instructions:
+        if op.opname == "LOAD_GLOBAL" and op.positions:
+            lines[op.positions.lineno].add((op.argval, bool((op.arg or 0) & 1)))
+    return any(
+        ("type", True) in own and not own.isdisjoint([("int", False), ("float", False)])
+        for own in lines.values()
     )

@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch.utils import _python_dispatch
 
+from husk._libraries import is_users
 from husk._native import native
 from husk._trace.assignments import before_requires_grad
 from husk._trace.effects import EffectWatcher
 from husk._trace.patches import patched
 from husk._trace.scope import is_watched
+from husk._trace.stride_use import StrideUse
 from husk._trace.values import Values
 
 _READS = ("tolist", "numpy", "data_ptr", "const_data_ptr", "__dlpack__")
@@ -47,12 +49,13 @@ _FUNCTIONS: dict[Any, str] = {
     concurrent.futures.ThreadPoolExecutor.submit: "hands work to another thread",
 }
 _BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+_HASH = torch.Tensor.__hash__.__code__
 _REASONS = {id(inspect.unwrap(f).__code__): reason for f, reason in _FUNCTIONS.items()}
 
 
 class EscapeWatcher:
-    def __init__(self, values: Values) -> None:
-        self._values, self._recorder = values, values.recorder
+    def __init__(self, values: Values, strides: StrideUse | None) -> None:
+        self._values, self._recorder, self._strides = values, values.recorder, strides
         self._effects = EffectWatcher(values)
 
     @contextlib.contextmanager
@@ -64,16 +67,25 @@ class EscapeWatcher:
             patched(torch.Tensor, members),
             self._values.scope.module_reads.installed(self._recorder),
         ):
-            watcher = native.CallWatcher(self._on_call, self._effects.on_builtin)
+            watcher = native.CallWatcher(self._on_call, self._on_builtin)
             try:
                 yield
             finally:
                 watcher.stop()
 
+    def _on_builtin(self, frame: types.FrameType, function: Any) -> bool:
+        is_followed = self._strides and self._strides.note_method(function, frame.f_code)
+        return self._effects.on_builtin(frame, function) and not is_followed
+
     def _on_call(self, frame: types.FrameType) -> bool:
         """Returns whether further calls of this code are of no interest."""
         code, recorder = frame.f_code, self._recorder
         if self._effects.on_code(frame):
+            return False
+        if code is _HASH and self._strides:
+            self._values.scope.compares_identities |= recorder.is_recording and bool(
+                frame.f_back and is_users(frame.f_back.f_code.co_filename)
+            )
             return False
         reason = _REASONS.get(id(code))
         recorder.runs_backward |= code is _BACKWARD

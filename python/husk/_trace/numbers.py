@@ -31,6 +31,7 @@ _INEXACT: dict[str, _Function] = {
     "__round__": round,
 }
 _OF_INTEGERS: dict[str, _Function] = _with_reflections(
+    truediv=operator.truediv,
     lshift=operator.lshift,
     rshift=operator.rshift,
     xor=operator.xor,
@@ -49,6 +50,8 @@ _FUNCTIONS = {torch.SymInt: _INEXACT | _OF_INTEGERS, torch.SymFloat: _INEXACT | 
 
 def _stays_symbolic(name: str, number: Any, *others: Any) -> bool:
     """A comparison here adds a guard."""
+    if name in ("__truediv__", "__rtruediv__"):
+        return bool(get_hint(others[0] if name == "__truediv__" else number))
     if len(others) != 1 or not all(type(n) in (int, torch.SymInt) for n in (number, *others)):
         return False
     if name == "__pow__":
@@ -79,9 +82,15 @@ def _compute_floats(symbols: Symbols, name: str, previous: _Function) -> _Functi
     def method(*operands: Any) -> Any:
         a, b = operands[::-1] if name.startswith("__r") else operands
         kinds = {type(a), type(b)}
-        if not (TURN.is_mine and torch.SymFloat in kinds and kinds <= _REALS):
+        if not (TURN.is_mine and torch.SymFloat in kinds) or any(
+            issubclass(k, torch.Tensor) for k in kinds
+        ):
             return previous(*operands)
+        if not kinds <= _REALS:  # Such as NumPy's scalars, which have an arithmetic of their own.
+            return function(symbols.fix(a), symbols.fix(b))
         hints = get_hint(a), get_hint(b)
+        if step == "truediv" and not hints[1]:  # The program may catch what this raises.
+            symbols.assume_of_floats("==", b, 0, holds=True)
         result = function(*hints)
         if any(type(n) is int and abs(n) > 2**53 for n in hints) or not math.isfinite(result):
             return function(symbols.fix(a), symbols.fix(b))
@@ -93,13 +102,14 @@ def _compute_floats(symbols: Symbols, name: str, previous: _Function) -> _Functi
     return method
 
 
-def _follow_floats(symbols: Symbols, cls: type, members: dict[str, _Function]) -> None:
+def _follow_floats(symbols: Symbols, cls: type, members: dict[str, Any]) -> None:
     reflected = (f"r{step}" for step, spelled in _STEPS.items() if spelled.isalpha())
     for name in (f"__{step}__" for step in (*_STEPS, *reflected)):
         members[name] = _compute_floats(symbols, name, members.get(name) or getattr(cls, name))
     if cls is torch.SymFloat:
         members["__neg__"] = lambda number: -0.0 - number
         members["__abs__"] = lambda number: number + 0.0 if number >= 0 else -number
+        members["__array_ufunc__"] = None  # NumPy's scalars then leave an operator to these.
         members["__bool__"] = lambda number: number != 0
 
 

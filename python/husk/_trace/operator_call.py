@@ -15,6 +15,9 @@ from husk._trace.tensors import find_tensors, is_index_vector, leaves, shares_st
 from husk._trace.values import Values
 from husk.errors import UnsupportedError
 
+#: Eager refuses a gradient that depends on the phases of their vectors, unless a mode is active.
+_HAVE_PHASES = ("aten::linalg_eig", "aten::_linalg_eigh", "aten::_linalg_svd")
+
 
 def _layout(tensor: torch.Tensor) -> str:
     return str((tensor.size(), tensor.stride(), tensor.storage_offset()))
@@ -101,6 +104,8 @@ class OperatorCall:
             return  # A question about metadata, which the guards cover.
         types = list(map(syntax.open_type if has_open_sizes else syntax.tensor_type, results))
         values.recorder.gpus.update(result.device for result in results if result.is_cuda)
+        if self._func.name() in _HAVE_PHASES and any(result.is_complex() for result in results):
+            values.recorder.checked_gradient = str(self._func)
         values.recorder.has_index_vectors |= any(map(is_index_vector, results))
         for result in results:
             self._follow_storage(result)

@@ -138,7 +138,8 @@ class OperatorWatcher(TorchDispatchMode):
         recorder, call, site, is_open = self._recorder, None, None, False
         if frame := places.find_frame(recorder.boundary):
             self.sites.add(site := (frame.f_code, frame.f_lasti))
-            numbers = tuple(a if type(a) in (bool, int, float) and a == a else None for a in args)
+            given = (*args, *kwargs.values())
+            numbers = tuple(a if type(a) in (bool, int, float) and a == a else None for a in given)
             self.numbers[frame.f_code, frame.f_lasti, func].add(numbers)
         if recorder.is_recording:
             with recorder.paused():

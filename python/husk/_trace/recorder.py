@@ -51,6 +51,8 @@ class Recorder:
         self.external_writes = 0
         #: Why autograd would not get eager's gradients from a replay of the ops, if it would not.
         self.hidden_gradient: str | None = None
+        #: An operator whose gradient eager checks, and a trace does not.
+        self.checked_gradient: str | None = None
         #: Whether the program depends on where a tensor starts in its storage.
         self.uses_offsets = False
         #: Whether the function itself has started a backward pass.

@@ -71,7 +71,7 @@ class Scope:
         self._obstacle: str | None = None
         #: Whether some code names `FakeTensor`, and so knows that it may be traced.
         self.expects_fakes = False
-        self.compares_identities = False
+        self.compares_identities = self.compares_types = False
         self._optional: set[str] = set()
         #: Modules, and other objects that count by identity and by the attributes that are named.
         self._modules: list[Any] = []
@@ -96,6 +96,7 @@ class Scope:
         for name in names.handed:
             self._note_handed(namespace.get(name, vars(builtins).get(name)), name)
         self.compares_identities |= names.compares_identities
+        self.compares_types |= names.compares_types
         self.expects_fakes |= not {"FakeTensor", "is_fake"}.isdisjoint(code.co_names)
         attributes, optional = names.attributes - self.attributes, names.optional - self._optional
         self.attributes |= attributes

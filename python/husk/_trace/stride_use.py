@@ -4,19 +4,22 @@ The strides of a result follow those of the operands. Code depends on them if it
 if it writes to memory after a step that gives a view for some strides and a copy for others.
 """
 
+import dis
 import types
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from husk._libraries import is_users
+from husk._objects import is_a
 from husk._trace.operator_call import OperatorCall
 from husk._trace.tensors import find_tensors, is_wrapper
 from husk._trace.values import Values
 
-_QUESTIONS = ("stride", "is_contiguous", "dim_order")
-#: With some strides the last two call no operator.
-METHODS = frozenset([*_QUESTIONS, "contiguous", "to"])
+_QUESTIONS = ("stride", "is_contiguous")
+#: With some strides the first raises, and with others the last two call no operator.
+_METHODS = frozenset(["view", *_QUESTIONS, "contiguous", "to"])
 #: What `reshape` and its kin come down to, if they do not copy.
 _VIEWS = ("aten::view", "aten::_unsafe_view", "aten::_reshape_alias")
 #: Their results are contiguous for any operands.
@@ -34,14 +37,20 @@ class StrideUse:
         self._uncertain: set[int] = set()
         self._dependent: set[int] = set()
 
-    def note_method(self, tensor: torch.Tensor, name: str, code: types.CodeType) -> None:
-        """`code` has looked up one of `METHODS`."""
+    def note_method(self, method: Any, code: types.CodeType) -> bool:
+        """`code` calls a function in C. Says whether it is of interest."""
+        name, tensor = method.__name__, method.__self__
+        is_watched = is_users(code.co_filename) or code is torch.Tensor.dim_order.__code__
+        if name not in _METHODS or not is_watched or not is_a(tensor, torch.Tensor):
+            return False
         keywords = (own for own in code.co_consts if type(own) is tuple)
-        with self._recorder.unwatched():
-            if name in _QUESTIONS:
-                self._dependent |= self._trace_back(self._identify([tensor]))
-            elif name != "to" or any("memory_format" in own for own in keywords):
-                self._uncertain |= self._identify([tensor])
+        if self._recorder.is_recording:
+            with self._recorder.unwatched():
+                if name in _QUESTIONS or (name == "view" and _catches(code)):
+                    self._dependent |= self._trace_back(self._identify([tensor]))
+                elif name != "to" or any("memory_format" in own for own in keywords):
+                    self._uncertain |= self._identify([tensor])
+        return True
 
     def note_call(self, call: OperatorCall, returned: Any) -> None:
         """Call this while the recorder is paused."""
@@ -67,3 +76,9 @@ class StrideUse:
 
     def _trace_back(self, storages: set[int]) -> frozenset[int]:
         return frozenset().union(*(self._sources.get(own, (own,)) for own in storages))
+
+
+def _catches(code: types.CodeType) -> bool:
+    return bool(code.co_exceptiontable) and any(
+        op.opname == "CHECK_EXC_MATCH" for op in dis.get_instructions(code)
+    )

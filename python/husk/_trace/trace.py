@@ -253,10 +253,10 @@ class _Attempt:
             if not recorder.refusal:
                 for watcher in (
                     MethodWatcher(values),
-                    AttributeWatcher(values, self._operators.stride_use),
+                    AttributeWatcher(values),
                     CheckpointWatcher(recorder),
                     self._operators,
-                    EscapeWatcher(values),
+                    EscapeWatcher(values, self._operators.stride_use),
                 ):
                     stack.enter_context(watcher.installed())
             recorder.interrupts.is_inside = True
@@ -337,6 +337,8 @@ class _Attempt:
                     raise UnsupportedError(
                         "the program uses the storage offset of a symbolic tensor"
                     )
+                if values.scope.compares_types and not values.scope.expects_fakes:
+                    raise UnsupportedError("the program compares a type with int or float")
                 values.symbols.finish()
             self._pin_identities()
             self._text = self._print()
