@@ -39,6 +39,7 @@ OTHER_PACKAGES = [
     "g++",
     "ccache",
     "libzstd-dev",
+    "libxxhash-dev",
     "zlib1g-dev",
     "nlohmann-json3-dev",
     "libcli11-dev",

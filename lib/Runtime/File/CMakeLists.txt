@@ -7,10 +7,11 @@ add_library(HuskFiles STATIC
   Program.cpp
   ProgramFile.cpp
   Safetensors.cpp
+  Seal.cpp
   Source.cpp
   Store.cpp
   TensorFile.cpp)
-target_include_directories(HuskFiles PRIVATE ..)
+target_include_directories(HuskFiles PRIVATE .. "${HUSK_XXHASH}")
 target_link_libraries(HuskFiles
   PUBLIC HuskRuntime
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ZLIB::ZLIB)

@@ -1,4 +1,4 @@
-// The checksums of tensors, and of a file of them.
+// The CRC-32s of a program's tensors.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #ifndef HUSK_LIB_RUNTIME_FILE_CHECKSUMS_H
@@ -15,16 +15,8 @@ inline at::Tensor getValues(const at::Tensor &tensor) {
   return tensor.resolve_conj().resolve_neg().contiguous().cpu();
 }
 
-uint32_t computeChecksum(std::string_view bytes);
 /// `computeChecksum` of each, on all cores.
 Checksums computeChecksums(const NamedTensors &tensors);
-
-/// Adds the checksums of the tensors' `values`, of their types, and of Husk's
-/// own metadata. The length of what it adds does not depend on `values`.
-void seal(TensorFile &file, const Checksums &values);
-/// Removes that, and throws if it does not hold. A file may have more than it
-/// lists. Says whether it had any.
-bool unseal(TensorFile &file, bool checksValues);
 
 } // namespace husk::runtime
 

@@ -156,7 +156,10 @@ static void addGroup(const NamedTensors &group, bool forOthers,
   if (whole != group.end())
     shown.insert(describe(plain[base] = whole->second));
   for (const auto &[name, tensor] : group) {
-    if (name == base || !shown.insert(flags[name] = describe(tensor)).second)
+    if (name == base)
+      continue;
+    flags[name] = describe(tensor);
+    if (!shown.insert(flags[name]).second)
       continue;
     if (forOthers && isWorthACopy(tensor)) {
       flags[name]["copy"] = true;
@@ -268,7 +271,8 @@ static NamedTensors allocateStorages(Json &flags, const NamedTensors &plain) {
     if (!name.starts_with(kStorage))
       continue;
     std::vector<int64_t> size = parseSizes(Json::array({own.at("bytes")}));
-    if ((room -= size[0] / kMaxSpread) < 0)
+    room -= size[0] / kMaxSpread;
+    if (room < 0)
       throw FileError(
           "is damaged: it has a storage that is far larger than its views");
     storages[name] = at::zeros(size, at::kByte);

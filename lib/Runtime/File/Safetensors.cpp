@@ -4,6 +4,7 @@
 #include "Safetensors.h"
 #include "Checksums.h"
 #include "Disk.h"
+#include "Seal.h"
 
 #include <nlohmann/json.hpp>
 
@@ -178,12 +179,12 @@ static void writeHeader(Json header, const TensorFile &file,
 
 /// Another thread computes the checksum meanwhile, where that is worth its
 /// start.
-static uint32_t appendChecked(std::string_view bytes,
+static uint64_t appendChecked(std::string_view bytes,
                               Replacement &replacement) {
   constexpr size_t kWorthAThread = 256 << 10;
   auto checksum = std::async(
       bytes.size() < kWorthAThread ? std::launch::deferred : std::launch::async,
-      [=] { return computeChecksum(bytes); });
+      [=] { return computeHash(bytes); });
   replacement.append(bytes);
   return checksum.get();
 }
@@ -207,7 +208,7 @@ void writeSafetensors(TensorFile file, const std::filesystem::path &path,
   }
 
   Replacement replacement(path);
-  Checksums checksums;
+  Hashes checksums;
   if (seals)
     seal(file, checksums);
   writeHeader(header, file, replacement);

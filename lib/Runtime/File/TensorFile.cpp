@@ -1,11 +1,11 @@
 // Named tensors in a safetensors file.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
-#include "Checksums.h"
 #include "Errors.h"
 #include "Flags.h"
 #include "Journal.h"
 #include "Safetensors.h"
+#include "Seal.h"
 
 #include <c10/core/InferenceMode.h>
 
