@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from husk._files.contents import identify_storage
 from husk._objects import is_a
 from husk._regions import Receiver, has_weights, is_quantized, unreceived
 from husk._targets import list_arguments, make_target
@@ -16,7 +15,7 @@ from husk._trace.patches import TURN
 from husk._trace.places import find_place, spell
 from husk._trace.snapshot import Snapshot
 from husk._trace.survey import undone
-from husk._trace.tensors import has_plain_layout, is_wrapper
+from husk._trace.tensors import has_plain_layout, is_wrapper, shares_storage
 from husk.report import Product
 
 
@@ -33,7 +32,7 @@ def _is_low_bit(tensor: torch.Tensor, op: str) -> bool:
     is_foreign = not op.startswith("aten::")
     is_narrow = tensor.element_size() == 1 and tensor.dtype != torch.bool
     is_packed = tensor.dtype in (torch.int16, torch.int32) and (is_foreign or "shift" in op)
-    return (is_narrow or is_packed) and (is_foreign or sum(n > 1 for n in tensor.shape) > 1)
+    return (is_narrow or is_packed) and (is_foreign or tensor.dim() > 1)
 
 
 class Survey(Receiver):
@@ -46,8 +45,6 @@ class Survey(Receiver):
         self.calls: dict[int, Call] = {}
         #: By their names, the low-bit tensors that are used outside of all regions.
         self.products: dict[str, Product] = {}
-        self._names: dict[int, str] = {}
-        self._named = 0
 
     @contextlib.contextmanager
     def _region(self, subject: object, function: Any, args: Any, kwargs: Any) -> Iterator[None]:
@@ -87,17 +84,12 @@ class Survey(Receiver):
 
     def _name(self, snapshot: Snapshot, tensor: torch.Tensor) -> str | None:
         """That of the part of the state which has its storage."""
-        for node in snapshot.nodes[self._named :]:
+        for node in snapshot.nodes:
             own = node.value
-            if (
-                node.is_state
-                and is_a(own, torch.Tensor)
-                and has_plain_layout(own)
-                and not is_wrapper(own)
-            ):
-                self._names.setdefault(identify_storage(own), node.path)
-        self._named = len(snapshot.nodes)
-        return self._names.get(identify_storage(tensor))
+            is_plain = node.is_state and is_a(own, torch.Tensor) and has_plain_layout(own)
+            if is_plain and not is_wrapper(own) and shares_storage(own, tensor):
+                return node.path
+        return None
 
 
 def survey(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Survey:

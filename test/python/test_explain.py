@@ -64,3 +64,24 @@ def test_images_masks_and_indices_are_no_weights():
     )
     report = husk.explain(lambda x: (x / 255 * mask)[order], torch.ones(4, 4, dtype=torch.uint8))
     assert report.summary() == "0 of 0 quantized products fused"
+
+
+def test_a_subclass_without_a_handler_in_code_that_runs_in_python():
+    class Codes(nn.Parameter):
+        pass
+
+    model = Holder(lambda own, x: x.new_tensor(x.tolist()) @ own.codes.data.float().T, 16, 32)
+    model.codes = Codes(model.codes, requires_grad=False)
+    assert [product.name for product in husk.explain(model, torch.ones(1, 32)).unfused] == ["codes"]
+
+
+def test_a_weight_that_its_module_packs_anew_is_put_back():
+    def repack(own, x):
+        own.codes.data, own.is_packed = own.codes.data.flip(0)[:8], True
+        return x
+
+    model = Holder(repack, 16, 32)
+    before = model.codes.clone()
+    assert husk.explain(model, torch.ones(1)).fallback
+    assert model.codes.equal(before)
+    assert not hasattr(model, "is_packed")

@@ -286,6 +286,30 @@ def test_what_cannot_be_loaded_is_named(old, new, message, path):
     assert "this" not in sys.modules
 
 
+def test_a_users_class_on_torchaos_list_gets_its_layout(path, monkeypatch):
+    from torchao.prototype.safetensors import safetensors_support, safetensors_utils
+    from torchao.utils import TorchAOBaseTensor
+
+    class Gained(TorchAOBaseTensor):
+        tensor_data_names, tensor_attribute_names = ["qdata"], ["gain"]
+
+        def __new__(cls, qdata, gain):
+            return torch.Tensor._make_wrapper_subclass(cls, qdata.shape)
+
+        def __init__(self, qdata, gain):
+            self.qdata, self.gain = qdata, gain
+
+    monkeypatch.setitem(safetensors_utils.ALLOWED_CLASSES, "Gained", Gained)
+    for module in (safetensors_support, safetensors_utils):
+        monkeypatch.setattr(module, "ALLOWED_TENSORS_SUBCLASSES", ["Gained"])
+    husk.save_state({"layer.weight": Gained(torch.eye(2), 3)}, path)
+    with safetensors.safe_open(path, "pt") as file:
+        state, _ = safetensors_support.unflatten_tensor_state_dict(
+            safetensors.torch.load_file(path), file.metadata()
+        )
+    assert (state["layer.weight"].gain, state["layer.weight"].qdata.trace()) == (3, 2)
+
+
 def test_safe_globals_are_built(path):
     husk.save_state({"w": holding(1)}, path)
     with torch.serialization.safe_globals([Bare]):

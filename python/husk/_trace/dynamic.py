@@ -16,7 +16,7 @@ from husk._objects import Key
 from husk._trace.snapshot import Node, Snapshot
 
 if TYPE_CHECKING:
-    from husk._trace.trace import Trace
+    from husk._trace.records import Trace
 
 
 @dataclasses.dataclass

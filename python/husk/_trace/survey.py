@@ -10,14 +10,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from husk._native import native
+from husk._objects import is_a
 from husk._trace import syntax
 from husk._trace.patches import TURN
 from husk._trace.schemas import Invocation
 from husk._trace.scope import Scope, is_watched
-from husk._trace.snapshot import PLAIN, Snapshot
+from husk._trace.snapshot import Node, Snapshot
 from husk._trace.storages import Storages
-from husk._trace.tensors import find_tensors
+from husk._trace.tensors import find_tensors, has_dispatch, has_plain_layout, shares_storage
 
+_DATA = vars(torch._C.TensorBase)["data"]
 #: Takes the snapshot, an operator's name, and its tensors.
 OnCall = Callable[[Snapshot, str, list[torch.Tensor]], None]
 
@@ -29,7 +31,7 @@ class _Backups(TorchDispatchMode):
         self.storages = Storages()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(cls not in PLAIN for cls in types):
+        if any(map(has_dispatch, types)):
             return NotImplemented  # Its handler goes first, and comes back with plain tensors.
         call = Invocation.bind(func, args, kwargs or {})
         with torch._C.DisableTorchFunction():
@@ -41,20 +43,38 @@ class _Backups(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def _has_moved(tensor: torch.Tensor, alias: torch.Tensor) -> bool:
+    if not has_plain_layout(tensor) or tensor.is_meta:
+        return False
+    before, now = ((t.dtype, t.size(), t.stride(), t.storage_offset()) for t in (alias, tensor))
+    return before != now or not shares_storage(tensor, alias)
+
+
 @contextlib.contextmanager
 def undone(arguments: list[Any], labels: list[str], on_call: OnCall) -> Iterator[Snapshot]:
     """Gives what the function can reach. The caller must have the `TURN`."""
     snapshot = Snapshot(syntax.Names())
     scope, backups = Scope(snapshot), _Backups(functools.partial(on_call, snapshot))
 
+    # Assigning to `data`, or resizing, changes a tensor without a write to its storage.
+    aliases: dict[Node, torch.Tensor | None] = {}
+
+    def keep_aliases() -> None:
+        for node in snapshot.nodes[len(aliases) :]:
+            is_plain = is_a(node.value, torch.Tensor) and not has_dispatch(node.cls)
+            with torch._C._DisableTorchDispatch():
+                aliases[node] = _DATA.__get__(node.value) if is_plain else None
+
     def enter(frame: types.FrameType) -> bool:
         if is_watched(frame.f_code):
             with torch._C.DisableTorchFunction():
                 scope.enter(frame.f_code, frame.f_globals)
+                keep_aliases()
         return True
 
     with torch._C.DisableTorchFunction():
         snapshot.add_arguments(arguments, labels)
+        keep_aliases()
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     watcher = native.CallWatcher(enter, lambda frame, function: True)
     try:
@@ -66,5 +86,8 @@ def undone(arguments: list[Any], labels: list[str], on_call: OnCall) -> Iterator
         with torch._C.DisableTorchFunction():
             snapshot.restore()
             backups.storages.restore()
+            for node, alias in aliases.items():
+                if alias is not None and _has_moved(node.value, alias):
+                    _DATA.__set__(node.value, alias)
         snapshot.release()
         scope.release()
