@@ -1,0 +1,1 @@
+"""Long comparisons with eager PyTorch, which CI leaves out."""
