@@ -70,10 +70,12 @@ class Survey(Receiver):
             return function(*args, **kwargs)
 
     def note_operator(self, snapshot: Snapshot, op: str, tensors: list[torch.Tensor]) -> None:
+        if self._is_in_region:
+            return
         found = [t for t in tensors if has_plain_layout(t) and _is_low_bit(t, op)]
         if not op.startswith("aten::"):  # The others are its scales.
             found = sorted(found, key=torch.Tensor.numel)[-1:]
-        for codes in () if self._is_in_region else found:
+        for codes in found:
             if (name := self._name(snapshot, codes)) and name not in self.products:
                 place = spell(find_place() or ("", 0))
                 shape = math.prod(codes.shape[:-1]), math.prod(codes.shape[-1:])
@@ -94,11 +96,8 @@ class Survey(Receiver):
 
 def survey(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Survey:
     """This runs `model`, and undoes all but its input and output."""
-    target, arguments, found = (
-        make_target(model),
-        list_arguments(model, args, kwargs),
-        Survey(model),
-    )
+    target, arguments = make_target(model), list_arguments(model, args, kwargs)
+    found = Survey(model)
     with TURN.taken() as is_taken:
         if is_taken:
             labels = target.name_arguments(arguments)

@@ -45,19 +45,16 @@ class Program:
     ) -> None:
         if not callable(model):
             raise HuskError(f"the model must be a module or a function, not {type(model).__name__}")
-        signature = Signature(unwrap(model), args, kwargs, dynamic_shapes)
+        model = unwrap(model)
+        signature = Signature(model, args, kwargs, dynamic_shapes)
         signature.check(arguments := signature.flatten(args, kwargs))
-        self._compile(unwrap(model), signature, arguments, options)
+        self._compile(model, signature, arguments, options)
 
     def _compile(
         self, model: Any, signature: Signature, arguments: list[Any], options: Options
     ) -> None:
-        self._model, self._signature, self._arguments, self._options = (
-            model,
-            signature,
-            arguments,
-            options,
-        )
+        self._model, self._signature = model, signature
+        self._arguments, self._options = arguments, options
         count = len(signature.labels)
 
         def call(arguments: list[Any]) -> Any:

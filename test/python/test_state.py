@@ -322,7 +322,6 @@ def test_a_damaged_file_loads_or_raises_husks_own_error(path):
     header = json.loads(original[8:end])
     for _ in range(1500):
         metadata = dict(header["__metadata__"])
-        metadata.pop("husk.checksums", None)
         key = rng.choice(["husk.state", "husk.flags"])
         words = metadata[key].replace(":", " : ").replace(",", " , ").split(" ")
         places = [at for at, word in enumerate(words) if word not in ("", ":", ",")]

@@ -76,7 +76,8 @@ def run(options: dict[str, Any]) -> None:
         small, fast, gguf = (Path(name, file) for file in ("small.husk", "fast.husk", "q4_0.gguf"))
         _, compiling, _ = compile_apart(small, {}, options)
         compile_apart(fast, {}, options | {"precision": "fast"})
-        loading = time_once(lambda: husk.load(small, mmap=True))
+        loading = time_once(lambda: husk.load(small))
+        mapping = time_once(lambda: husk.load(small, mmap=True))
         runners: dict[str, Any] = {"Husk": Saved(small), "Husk, fast": Saved(fast)}
         try:
             llama.write_gguf(seeded_llama(), gguf)
@@ -93,7 +94,8 @@ def run(options: dict[str, Any]) -> None:
                 "prompt, fast: speed over llama.cpp", peer[0] / times["Husk, fast"][0], least=1
             )
         print_goal("file over its weights", small.stat().st_size / count_payload(small), most=1.1)
-        print_goal(f"mapping ({loading:.2f} s) over compiling", loading / compiling, most=0.1)
+        print_goal(f"loading ({loading:.2f} s) over compiling", loading / compiling, most=0.1)
+        print_goal(f"mapping ({mapping:.2f} s) over compiling", mapping / compiling, most=0.1)
 
 
 def run_large(options: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ import husk
 
 Case = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 #: Their results are memory that nothing has written.
-_UNDEFINED = ("empty", "new_empty", "resize_")
+_UNDEFINED = ("empty", "resize_")
 _CODES = torch.ones(2, 2, dtype=torch.int8)
 INFOS = {
     **{f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in samples_of_ops.op_db},

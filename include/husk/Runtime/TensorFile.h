@@ -23,12 +23,10 @@ using NamedTensors = std::map<std::string, at::Tensor>;
 
 enum class Loading : uint8_t {
   /// Reads all of a file, on all cores, and verifies it. Nothing that happens
-  /// to
-  /// the file afterwards has any effect.
+  /// to the file afterwards has any effect.
   Read,
   /// Maps it, and verifies all but the values of its weights. The file must
-  /// stay
-  /// as it is. A write to a tensor stays in this process.
+  /// stay as it is. A write to a tensor stays in this process.
   Map
 };
 

@@ -35,36 +35,35 @@ class Compilation:
     def run(self, target: str) -> None:
         """All trials run on the CPU, with one layer of each kind. The file itself, if it is another
         and runs here, then gets the short one."""
-        plans, trials = self._plans, self._trials
-        count = self._count_layers(trials[0])
-        plan = self._choose(plans, trials, count)
+        count = self._count_layers()
+        plan = self._choose(count)
         is_native = target == "cpu" and self._options.get("cpu", "native") == "native"
         if is_native and count == self._layers.count:
             return
         self._write(plan, target, self._options)
         try:
-            difference = self._compare(trials[:1]) if target == "cpu" else None
+            difference = self._compare(self._trials[:1]) if target == "cpu" else None
         except DeviceError:
             return  # It is for a newer processor.
         if difference:
             raise self._explain(plan, difference, self._layers.count)
 
-    def _count_layers(self, trial: Trial) -> int:
+    def _count_layers(self) -> int:
         count = self._layers.count_needed()
         if count == self._layers.count or self._model.num_parameters() < _SMALL:
             return self._layers.count
         try:
             with self._layers.shortened(count):
-                trial.expect()
+                self._trials[0].expect()
         except Exception:  # It may count its layers by its configuration.
             return self._layers.count
         return count
 
-    def _choose(self, plans: list[Plan], trials: list[Trial], count: int) -> Plan:
+    def _choose(self, count: int) -> Plan:
         errors, differences = [], []
-        for plan in plans:
+        for plan in self._plans:
             try:
-                difference = self._try(plan, trials, count)
+                difference = self._try(plan, self._trials, count)
             except FileError:
                 raise
             except Exception as error:  # The next plan may suit the model's code.
@@ -77,7 +76,7 @@ class Compilation:
             raise errors[0]
         # The one that has got furthest says most.
         plan, difference = max(
-            differences, key=lambda own: (trials.index(own[1].trial), own[1].index)
+            differences, key=lambda own: (self._trials.index(own[1].trial), own[1].index)
         )
         raise self._explain(plan, difference, count)
 
@@ -108,10 +107,8 @@ class Compilation:
             write_programs(entries, self._path, {"model": json.dumps(self._about).encode()})
 
     def _compare(self, trials: list[Trial]) -> Difference | None:
-        file, precision = (
-            husk.load(self._path, mmap=True),
-            self._options.get("precision", "default"),
-        )
+        file = husk.load(self._path, mmap=True)
+        precision = self._options.get("precision", "default")
         return find_difference(self._model, file, trials, precision)
 
     def _explain(self, plan: Plan, difference: Difference, count: int) -> HuskError:

@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from husk._cli import checkpoint, print_result
 from husk._cli.compilation import Compilation
-from husk._cli.entry_points import Plan, list_plans
+from husk._cli.entry_points import Plan, get_start_token, list_plans
 from husk._cli.quantize import quantize
 from husk._cli.sampling import check_settings
 from husk._gpus import apply_target
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     default = "float32" if arguments.target == "cpu" else "bfloat16"
     options = {"precision": arguments.precision, "cpu": arguments.cpu}
-    Options.parse(options)
+    Options.parse(options)  # It raises before the model is loaded.
     with torch.no_grad(), checkpoint.opened(arguments.model) as source:
         model = checkpoint.load_model(
             source, arguments.model, arguments.dtype, default, bool(arguments.quantize)
@@ -89,10 +89,8 @@ def compile_model(
         raise HuskError(
             f"the model takes at most {limit} tokens, so the context can't be {context}"
         )
-    context, inputs = (
-        context or min(limit or _CONTEXT, _CONTEXT),
-        inputs or checkpoint.Preprocessing(),
-    )
+    context = context or min(limit or _CONTEXT, _CONTEXT)
+    inputs = inputs or checkpoint.Preprocessing()
     plans, path = list_plans(model, context, inputs), path.resolve()
     # Beside `path`, so that one rename puts the file in its place.
     with _show_progress(), tempfile.TemporaryDirectory(prefix=".husk-", dir=path.parent) as folder:
@@ -106,11 +104,11 @@ def _describe(model: Any, plan: Plan, inputs: checkpoint.Preprocessing) -> dict[
     generation = getattr(model, "generation_config", None)
     settings = json.loads(generation.to_json_string()) if generation else {}
     check_settings(settings)
-    ends, start = settings.get("eos_token_id"), settings.get("decoder_start_token_id")
+    ends = settings.get("eos_token_id")
     return {
         "kind": plan.kind,
         "context": plan.context,
-        "start": settings.get("bos_token_id") if start is None else start,
+        "start": get_start_token(model),
         "ends": [ends] if isinstance(ends, int) else ends or [],
         "tokenizer": inputs.tokenizer,
         "generation": settings,

@@ -69,6 +69,15 @@ def list_plans(model: Any, context: int, inputs: Preprocessing) -> list[Plan]:
     return [Plan("decoder", context, entries, cache) for cache in (StaticCache, ShiftingCache)]
 
 
+def get_start_token(model: Any) -> int | None:
+    """The one that the decoder of an encoder-decoder reads first."""
+    settings = getattr(model, "generation_config", None)
+    if settings is None:
+        return None
+    start: int | None = settings.decoder_start_token_id
+    return settings.bos_token_id if start is None else start
+
+
 def _plan_text_encoder(
     model: Any, inputs: Preprocessing, ids: torch.Tensor, sizes: Any
 ) -> EntryPoint:

@@ -19,7 +19,7 @@ from husk._simulation import is_simulating
 from husk.errors import HuskError
 
 #: The most tokens of a prompt in one call, which bounds its memory.
-_CHUNK = 512
+PROMPT_CHUNK = 512
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -120,8 +120,8 @@ def _generate(
         return
     tokens, new = list(prompt), prompt
     while len(tokens) < about["context"]:
-        for first in range(0, len(new), _CHUNK):
-            logits = program(as_ids(new[first : first + _CHUNK]))
+        for first in range(0, len(new), PROMPT_CHUNK):
+            logits = program(as_ids(new[first : first + PROMPT_CHUNK]))
         new = [sample(tokens, logits)]
         tokens += new
         yield new[0]

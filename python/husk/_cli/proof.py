@@ -14,7 +14,7 @@ from husk._cli.trials import Trial
 
 #: The relative error of one operator in float32, at each precision.
 _ROUNDING = {"exact": 1e-6, "default": 5e-5, "fast": 1e-2}
-#: Errors below the first always pass, and those above the second never do.
+#: Errors below the first always pass. A trial whose median is above the second never does.
 _HARMLESS, _HOPELESS = 2e-4, 0.3
 #: How many times the effect of rounding passes, for most results and for the worst.
 _USUAL, _WORST = 3, 30

@@ -37,8 +37,10 @@ def check_settings(stored: dict[str, Any]) -> None:
     """transformers takes any JSON, and would read the text "false" as true."""
     for name, value in stored.items():
         kinds = next((own for pattern, own in _KINDS.items() if re.fullmatch(pattern, name)), None)
-        for leaf in tree_leaves(value) if kinds else ():
-            if kinds and leaf is not None and (type(leaf) not in kinds or not math.isfinite(leaf)):
+        if kinds is None:
+            continue
+        for leaf in tree_leaves(value):
+            if leaf is not None and (type(leaf) not in kinds or not math.isfinite(leaf)):
                 raise HuskError(
                     f"the setting {name} needs a value of type {kinds[0].__name__}, not {leaf!r}"
                 )

@@ -12,14 +12,15 @@ import transformers
 from torch.utils._pytree import tree_leaves
 
 import husk
-from husk._cli.entry_points import EntryPoint, Plan
+from husk._cli.entry_points import EntryPoint, Plan, get_start_token
+from husk._cli.generate import PROMPT_CHUNK
 from husk._cli.layers import list_settings
 
 #: The settings that may name a length at which a model starts to do something else.
 _THRESHOLD = re.compile(r"window|chunk|position|seq|length|threshold|floor|topk|block_size|ratio")
 _PROMPT, _BEFORE, _AFTER = 5, 2, 4
-#: The most tokens in a call, and in an encoder's trial.
-_CHUNK = 512
+#: The most tokens in a trial of a file without a cache.
+_UNCACHED = 512
 
 
 @dataclasses.dataclass
@@ -40,12 +41,12 @@ def list_trials(model: Any, plan: Plan) -> list[Trial]:
         return [_call(model, plan.entries["main"], [x], f"a batch of {len(x)}") for x in batches]
     ids = _draw_tokens(model, (3, plan.context), generator)
     if plan.kind == "text encoder":
-        shapes = (3, min(9, plan.context)), (1, min(_CHUNK, plan.context))
+        shapes = (3, min(9, plan.context)), (1, min(_UNCACHED, plan.context))
         return [_encode(model, plan.entries["main"], ids[:n, :length]) for n, length in shapes]
     settings = list_settings(model.config.to_dict())
     limits = {n for key, n in settings if type(n) is int and _THRESHOLD.search(key)}
     # A file without a cache reads all tokens at each step, and has no state to go wrong.
-    end = plan.context if plan.cache else min(plan.context, _CHUNK)
+    end = plan.context if plan.cache else min(plan.context, _UNCACHED)
     spans = [range(min(_PROMPT, end), min(_PROMPT + _AFTER, end + 1))]
     for limit in [*sorted(n for n in limits if _PROMPT < n < end), end]:
         if spans[-1].stop < (stop := min(limit + _AFTER, end) + 1):
@@ -96,11 +97,7 @@ def _encode(model: Any, entry: EntryPoint, ids: torch.Tensor) -> Trial:
 
 def _decode(model: Any, plan: Plan, ids: torch.Tensor, source: torch.Tensor, span: range) -> Trial:
     if not plan.cache:
-        settings = model.generation_config
-        start = settings.decoder_start_token_id
-        ids = torch.cat(
-            [ids.new_tensor([[start if start is not None else settings.bos_token_id or 0]]), ids], 1
-        )
+        ids = torch.cat([ids.new_tensor([[get_start_token(model) or 0]]), ids], 1)
 
     def observe(file: husk.LoadedProgram) -> list[torch.Tensor]:
         if not plan.cache:
@@ -108,7 +105,7 @@ def _decode(model: Any, plan: Plan, ids: torch.Tensor, source: torch.Tensor, spa
             return [file["decode"](ids[:, :length], encoded) for length in span]
         file.reset()
         # A prompt that follows other tokens takes another way than a first one.
-        for part in ids[:, : span[0]].split(min(_CHUNK, span[0] // 2 + 1), 1):
+        for part in ids[:, : span[0]].split(min(PROMPT_CHUNK, span[0] // 2 + 1), 1):
             logits = file(part)
         return [logits, *(file(ids[:, length - 1 : length]) for length in span[1:])]
 

@@ -14,7 +14,7 @@ from husk._objects import is_a
 from husk._trace.collectives import is_collective
 from husk._trace.heap import HeapTrimmer
 from husk._trace.operator_call import OperatorCall, is_foreign
-from husk._trace.tensors import find_tensors, leaves
+from husk._trace.tensors import allocate_like, find_tensors, leaves
 from husk._trace.values import Values
 
 
@@ -85,7 +85,7 @@ class Executor:
             return False
         with contextlib.suppress(Exception):
             args, kwargs = tree_map_only(
-                torch.Tensor, lambda t: _allocate(t, "meta"), (args, kwargs)
+                torch.Tensor, lambda t: allocate_like(t, "meta"), (args, kwargs)
             )
             try:
                 func(*args, **kwargs)
@@ -130,7 +130,7 @@ class Executor:
             ):
                 raise
             args, kwargs = tree_map_only(
-                torch.Tensor, lambda t: _allocate(t, t.device).zero_(), (args, kwargs)
+                torch.Tensor, lambda t: allocate_like(t, t.device).zero_(), (args, kwargs)
             )
             returned = tree_map_only(torch.Tensor, symbols.make_fake, func(*args, **kwargs))
         if not call.written:
@@ -141,9 +141,11 @@ class Executor:
 def _make_up_result(func: OpOverload, args: Any, kwargs: Any) -> Any:
     """Zeros of the right sizes. Any value that Python reads of them is guarded or refused."""
     with FakeTensorMode(allow_fallback_kernels=False), _silenced():
-        args, kwargs = tree_map_only(torch.Tensor, lambda t: _allocate(t, t.device), (args, kwargs))
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda t: allocate_like(t, t.device), (args, kwargs)
+        )
         returned = func(*args, **kwargs)
-    return tree_map_only(torch.Tensor, lambda t: _allocate(t, t.device).zero_(), returned)
+    return tree_map_only(torch.Tensor, lambda t: allocate_like(t, t.device).zero_(), returned)
 
 
 def _pad_fake(tensor: torch.Tensor, padding: list[int], value: Any = 0) -> torch.Tensor:
@@ -164,10 +166,6 @@ _SYMBOLIC_RULES: dict[OpOverload, Callable[..., Any]] = {
     torch.ops.aten.constant_pad_nd.default: _pad_fake,
     torch.ops.aten.baddbmm.default: _add_products,
 }
-
-
-def _allocate(like: torch.Tensor, device: str | torch.device) -> torch.Tensor:
-    return torch.empty_strided(like.size(), like.stride(), dtype=like.dtype, device=device)
 
 
 def _has_fixed_sizes(arguments: Any) -> bool:

@@ -15,7 +15,7 @@ from husk._trace import ir, places, syntax
 from husk._trace.dynamic import Dynamic, FreeDims, Log, Result, list_results
 from husk._trace.execution import Executor
 from husk._trace.operator_call import OperatorCall
-from husk._trace.tensors import find_tensors
+from husk._trace.tensors import allocate_like, find_tensors
 from husk._trace.values import Values
 from husk.errors import UnsupportedError
 
@@ -73,10 +73,7 @@ class Reader:
         """What the operator is to return. `returned` is None if it could not run."""
 
         def describe(tensor: torch.Tensor) -> Result:
-            meta = torch.empty_strided(
-                tensor.size(), tensor.stride(), dtype=tensor.dtype, device="meta"
-            )
-            return Result(meta, tensor.device)
+            return Result(allocate_like(tensor, "meta"), tensor.device)
 
         def make_fake(result: Result) -> torch.Tensor:
             assert symbols

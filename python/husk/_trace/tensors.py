@@ -15,6 +15,10 @@ PROTOCOLS = ("__torch_function__", "__torch_dispatch__")
 _TURNED_OFF = (torch._C._disabled_torch_function_impl, torch._C._disabled_torch_dispatch_impl)
 
 
+def allocate_like(like: torch.Tensor, device: str | torch.device) -> torch.Tensor:
+    return torch.empty_strided(like.size(), like.stride(), dtype=like.dtype, device=device)
+
+
 def is_handler(member: object) -> bool:
     """Whether `member`, under the name of a protocol, takes part in it."""
     return member is not None and not any(member is off for off in _TURNED_OFF)
