@@ -2,6 +2,7 @@ Python_add_library(HuskPython MODULE WITH_SOABI
   extension/Autograd.cpp
   extension/Calls.cpp
   extension/CallWatcher.cpp
+  extension/Exports.cpp
   extension/Files.cpp
   extension/Guard.cpp
   extension/Module.cpp

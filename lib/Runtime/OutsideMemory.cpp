@@ -14,6 +14,8 @@
 namespace husk::runtime {
 namespace {
 
+enum class Trust : uint8_t { None, Checkpoint, Frozen };
+
 /// What has been found out about each storage that is not plainly PyTorch's.
 /// Each entry's weak reference keeps its address from being used again.
 struct Findings {
@@ -21,7 +23,7 @@ struct Findings {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     /// A storage can be given other memory, as by `share_memory_`.
     const void *data;
-    bool isTrusted;
+    Trust trust;
   };
 
   static Findings &get() {
@@ -29,8 +31,15 @@ struct Findings {
     static auto *instance = new Findings;
     return *instance;
   }
-  /// Call it with the lock.
-  bool add(const c10::Storage &storage, bool isTrusted) {
+
+  // Call these with the lock.
+  std::optional<Trust> find(const c10::Storage &storage) const {
+    auto found = known.find(storage.unsafeGetStorageImpl());
+    if (found == known.end() || found->second.data != storage.data())
+      return std::nullopt;
+    return found->second.trust;
+  }
+  void add(const c10::Storage &storage, Trust trust) {
     if (known.size() >= nextSweep) {
       std::erase_if(known,
                     [](auto &entry) { return entry.second.storage.expired(); });
@@ -38,8 +47,7 @@ struct Findings {
     }
     known.insert_or_assign(
         storage.unsafeGetStorageImpl(),
-        Finding{storage.getWeakStorageImpl(), storage.data(), isTrusted});
-    return isTrusted;
+        Finding{storage.getWeakStorageImpl(), storage.data(), trust});
   }
 
   std::mutex mutex;
@@ -67,32 +75,39 @@ bool isInPrivateFileMapping(const void *data) {
 
 bool isOutsideMemory(const c10::Storage &storage) {
   namespace cow = c10::impl::cow;
+  Findings &findings = Findings::get();
+  std::scoped_lock lock(findings.mutex);
+  if (std::optional<Trust> trust = findings.find(storage))
+    return trust == Trust::None;
+
   const c10::StorageImpl &impl = *storage.unsafeGetStorageImpl();
   // `Tensor.numpy` leaves its mark by forbidding a resize.
   bool isLent = impl.allocator() && !impl.resizable();
   if (!isLent &&
       (cow::has_simple_data_ptr(impl) || cow::is_cow_data_ptr(impl.data_ptr())))
     return false;
-
-  Findings &findings = Findings::get();
-  std::scoped_lock lock(findings.mutex);
-  auto found = findings.known.find(storage.unsafeGetStorageImpl());
-  if (found != findings.known.end() && found->second.data == storage.data())
-    return !found->second.isTrusted;
-  return !findings.add(storage, isInPrivateFileMapping(storage.data()));
+  bool isCheckpoint = isInPrivateFileMapping(storage.data());
+  findings.add(storage, isCheckpoint ? Trust::Checkpoint : Trust::None);
+  return !isCheckpoint;
 }
 
 bool isVouchedFor(const c10::Storage &storage) {
   Findings &findings = Findings::get();
   std::scoped_lock lock(findings.mutex);
-  auto found = findings.known.find(storage.unsafeGetStorageImpl());
-  return found != findings.known.end() && found->second.isTrusted;
+  return findings.find(storage).value_or(Trust::None) != Trust::None;
+}
+
+void noteExport(const c10::Storage &storage) {
+  Findings &findings = Findings::get();
+  std::scoped_lock lock(findings.mutex);
+  if (findings.find(storage) != Trust::Frozen)
+    findings.add(storage, Trust::None);
 }
 
 void freezeStorage(const c10::Storage &storage) {
   Findings &findings = Findings::get();
   std::scoped_lock lock(findings.mutex);
-  findings.add(storage, /*isTrusted=*/true);
+  findings.add(storage, Trust::Frozen);
 }
 
 } // namespace husk::runtime

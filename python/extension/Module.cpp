@@ -4,6 +4,7 @@
 #include "Autograd.h"
 #include "CallWatcher.h"
 #include "Calls.h"
+#include "Exports.h"
 #include "Files.h"
 #include "Guard.h"
 #include "Simulation.h"
@@ -123,6 +124,7 @@ static void bindRuntime(py::module_ &module) {
       tensor.unsafeGetTensorImpl()->bump_version();
   });
   collectWarnings();
+  watchExports();
 }
 
 static void bindGuards(py::module_ &module) {

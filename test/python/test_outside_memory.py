@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from torch.utils.dlpack import to_dlpack
 
 import husk
 from support import assert_close
@@ -11,9 +12,15 @@ from support import assert_close
 SHAPE = 1024, 1024
 
 
-def share_with_numpy(folder):
+def lend(folder, convert=torch.Tensor.numpy):
     codes = torch.ones(SHAPE, dtype=torch.int8)
-    return codes, codes.numpy()
+    return codes, convert(codes)
+
+
+def lend_a_checkpoint(folder):
+    safetensors.torch.save_file({"codes": torch.ones(SHAPE, dtype=torch.int8)}, folder / "codes")
+    codes = safetensors.torch.load_file(folder / "codes")["codes"]
+    return codes, np.from_dlpack(codes)
 
 
 def take_from_numpy(folder, convert=torch.from_numpy):
@@ -36,7 +43,10 @@ def make_product(codes):
 @pytest.mark.parametrize(
     "make",
     [
-        share_with_numpy,
+        lend,
+        lambda f: lend(f, np.from_dlpack),
+        lambda f: lend(f, lambda codes: torch.from_dlpack(to_dlpack(codes[2:]))),
+        lend_a_checkpoint,
         take_from_numpy,
         lambda f: take_from_numpy(f, torch.from_dlpack),
         map_shared,
@@ -56,6 +66,16 @@ def test_a_write_from_outside(make, tmp_path):
     array[6] = 2
     assert torch.equal(fast(x), before)
     husk.refresh()
+    assert_close(fast(x), product(x))
+
+
+def test_an_export_between_calls():
+    codes, x = torch.ones(64, 64, dtype=torch.int8), torch.randn(2, 64)
+    fast = husk.jit(product := lambda x: x @ (codes * 0.5).T)
+    fast(x), fast(x)
+    array = np.from_dlpack(codes)
+    fast(x)
+    array[5] = 3
     assert_close(fast(x), product(x))
 
 

@@ -90,8 +90,11 @@ private:
 /// and pack again those that differ.
 void invalidatePackedWeights();
 
-/// A weight in memory that others can write is compared on every run. For this
-/// storage, that now happens only after the function above.
+/// Says that another library has been given the memory of `storage`. A weight
+/// in such memory is compared on every run.
+void noteExport(const c10::Storage &storage);
+
+/// For this storage, that now happens only after `invalidatePackedWeights`.
 void freezeStorage(const c10::Storage &storage);
 
 /// Says who is told when a kernel is not used. By default that is `TORCH_WARN`.
