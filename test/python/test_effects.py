@@ -1,6 +1,8 @@
 """What a function reads or does outside of Python's objects, a replay must not miss."""
 
+import array
 import collections
+import contextvars
 import copy
 import dataclasses
 import datetime
@@ -220,3 +222,23 @@ def test_the_standard_library_that_is_pure():
 
     fast = husk.jit(function)
     assert all(torch.equal(fast(ONES), function(ONES)) for _ in range(4))
+
+
+@pytest.mark.parametrize(
+    ("make", "step"),
+    [
+        (lambda: np.random.default_rng(0), lambda own: int(own.integers(1 << 20))),
+        (lambda: np.random.RandomState(0), lambda own: int(own.randint(1 << 20))),
+        (lambda: np.random.PCG64(0), lambda own: int(own.random_raw()) % (1 << 20)),
+        (lambda: np.zeros(2), lambda own: float(operator.iadd(own, 1)[0])),
+        (lambda: bytearray(1), lambda own: own.append(1) or len(own)),
+        (lambda: array.array("i"), lambda own: own.append(1) or len(own)),
+        (threading.local, lambda own: setattr(own, "n", getattr(own, "n", 0) + 1) or own.n),
+        (lambda: contextvars.ContextVar("n"), lambda own: own.set(own.get(0) + 1) and own.get()),
+    ],
+)
+def test_a_trace_that_is_undone_leaves_no_state_changed(make, step):
+    traced, plain = make(), make()
+    with pytest.raises(husk.UnsupportedError):
+        husk.export(lambda x: x + step(traced), (ONES,))
+    assert step(traced) == step(plain)

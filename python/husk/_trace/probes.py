@@ -1,5 +1,6 @@
 """Guards on the mutable objects that have no entries, such as NumPy arrays."""
 
+import array
 import contextlib
 import contextvars
 import dataclasses
@@ -24,6 +25,8 @@ class Probe:
     path: str
     read: Callable[[], object]
     expected: object
+    #: Gives the object that state again, for a trace that is undone.
+    restore: Callable[[], object] = lambda: None
 
     def holds(self) -> bool:
         return self.read() == self.expected
@@ -57,12 +60,12 @@ def is_known(value: object) -> bool:
     )
 
 
-def _read_fields(value: Any, fields: list[Any]) -> object:
-    found = []
-    for field in fields:
+def _read_fields(value: Any, fields: list[Any]) -> list[Any]:
+    found: list[Any] = [None] * len(fields)
+    for position, field in enumerate(fields):
         with contextlib.suppress(Exception):  # A closed file has no name, say.
             held = field(value)
-            found.append(held if type(held) in BY_VALUE else None)
+            found[position] = held if type(held) in BY_VALUE else None
     return found
 
 
@@ -85,24 +88,62 @@ def _has_buffer(value: Any) -> bool:
     return type(value).__hash__ is None or not is_known(value) or type(value) is memoryview
 
 
+def _write_contents(value: Any, contents: dict[str, Any]) -> None:
+    vars(value).clear()
+    vars(value).update(contents)
+
+
+def _write_array(value: Any, old: Any) -> None:
+    if value.shape != old.shape:
+        value.resize(old.shape, refcheck=False)
+    value[...] = old
+
+
+def _write_buffer(value: Any, old: bytes) -> None:
+    if is_a(value, bytearray):
+        value[:] = old
+    elif is_a(value, array.array):
+        value[:] = array.array(value.typecode, old)
+    else:
+        memoryview(value).cast("B")[:] = old
+
+
+def _write_fields(value: Any, fields: list[Any], old: list[Any]) -> None:
+    for field, held, now in zip(fields, old, _read_fields(value, fields), strict=True):
+        if held != now and field is not len:
+            with contextlib.suppress(AttributeError, TypeError):  # It follows from the others.
+                field.__self__.__set__(value, held)
+
+
 def make_probe(value: Any, path: str) -> Probe | None:
     numpy, random = sys.modules.get("numpy"), sys.modules.get("numpy.random")
-    read: Callable[[], object]
+    read: Callable[[], Any]
+    restore: Callable[[], object]
     if numpy and is_a(value, numpy.ndarray):
         read = lambda: (value.shape, value.dtype, value.tobytes())  # noqa: E731
+        restore = functools.partial(_write_array, value, value.copy())
     elif random and is_a(value, random.RandomState):
         read = lambda: pickle.dumps(value.get_state(legacy=False))  # noqa: E731
-    elif random and is_a(value, random.Generator):
-        read = lambda: pickle.dumps(value.bit_generator.state)  # noqa: E731
+        restore = functools.partial(value.set_state, value.get_state(legacy=False))
+    elif random and is_a(value, (random.Generator, random.BitGenerator)):
+        bits = getattr(value, "bit_generator", value)
+        read = lambda: pickle.dumps(bits.state)  # noqa: E731
+        restore = functools.partial(setattr, bits, "state", bits.state)
     elif _has_buffer(value):
         read = functools.partial(_read_fields, value, [lambda own: memoryview(own).tobytes()])
-    elif _list_contents(value) is not None:
+        restore = functools.partial(_write_buffer, value, *read())
+    elif is_a(value, contextvars.ContextVar):
         read = functools.partial(_read_identities, value)
+        return Probe(path, read, read())  # A trace that is undone runs in a context of its own.
+    elif (contents := _list_contents(value)) is not None:
+        read = functools.partial(_read_identities, value)
+        restore = functools.partial(_write_contents, value, contents)
     elif not is_known(value) and (fields := _list_fields(type(value))):
         read = functools.partial(_read_fields, value, fields)
+        restore = functools.partial(_write_fields, value, fields, read())
     else:
         return None
-    return Probe(path, read, read())
+    return Probe(path, read, read(), restore)
 
 
 def make_cache_probe(cache: Any, path: str) -> Probe | None:

@@ -1,6 +1,7 @@
 """Runs a function once under watch."""
 
 import contextlib
+import contextvars
 import sys
 import types
 from collections.abc import Iterator
@@ -100,7 +101,9 @@ class _Attempt:
 
     def run(self, dynamic: Dynamic, is_live: bool) -> Trace:
         with self._recorder.interrupts.held():
-            return self._run(dynamic, is_live)
+            if is_live:
+                return self._run(dynamic, is_live)
+            return contextvars.copy_context().run(self._run, dynamic, is_live)
 
     def _run(self, dynamic: Dynamic, is_live: bool) -> Trace:
         recorder, values = self._recorder, self._values
@@ -275,6 +278,9 @@ class _Attempt:
         with self._recorder.unwatched():
             self._values.snapshot.restore()
             self._executor.undo()
+            for probe in self._values.scope.probes:
+                if not probe.holds():
+                    probe.restore()
         _ambient.restore(self._ambient)
 
     def _describe(self, failure: Exception | None) -> Trace:
