@@ -194,6 +194,16 @@ def set_up() -> None:
         build()
 
 
+def install_sweep_packages() -> Path:
+    """Gives their folder. In .venv they would change what transformers does in the tests."""
+    folder, requirements = BUILD.with_name("sweep"), ROOT / "third_party" / "sweep-requirements.txt"
+    if not is_current(folder / "stamp", requirements.read_text()):
+        flags: list[str | Path] = ["--quiet", "--no-deps", "--upgrade", "--target", folder]
+        run(PYTHON, "-m", "pip", "install", *flags, "-r", requirements)
+        (folder / "stamp").write_text(digest(requirements.read_text()))
+    return folder
+
+
 def install_peers() -> None:
     stamp, facts = GGML / "peers.stamp", (BENCH_REQUIREMENTS.read_text(), GGML_PACKAGE)
     pip: list[str | Path] = [PYTHON, "-m", "pip", "--quiet"]

@@ -18,10 +18,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import husk
 from husk._cli import main as run_command
-from sweeps.tiny_models import create
+from sweeps.tiny_models import create, takes_tokens
 
 PROMPT, STEPS, MAX_ERROR = 5, 20, 2e-3
-FAULTS = ("wrong", "traceback")
+FAULTS = ("wrong", "traceback", "not built")
 
 
 def _expect(model: Any, ids: torch.Tensor) -> list[torch.Tensor]:
@@ -36,7 +36,7 @@ def judge(model_type: str) -> tuple[str, str, str]:
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         try:
             model = create(model_type)
-            expected = _expect(model, ids)
+            expected = _expect(model, ids) if takes_tokens(model_type) else []
             model.save_pretrained(folder)
         except Exception as error:
             return model_type, "not built", repr(error)
@@ -45,6 +45,8 @@ def judge(model_type: str) -> tuple[str, str, str]:
             with contextlib.redirect_stderr(said), contextlib.redirect_stdout(said):
                 if run_command(["compile", folder, "-o", str(path), "--context", "48"]):
                     return model_type, "wrong" if path.exists() else "refused", said.getvalue()
+            if not expected:
+                return model_type, "wrong", "eager takes no tokens, but the file does"
             loaded = husk.load(path)
             actual = [loaded(part)[0] for part in ids.split([PROMPT] + [1] * STEPS, 1)]
         except Exception:

@@ -12,6 +12,7 @@ _MAX_PARAMETERS = 50_000_000
 _SIZES = {
     r"(unpadded_)?vocab_size(_per_layer_input)?|encoder_hash_byte_group_vocab": 128,
     r"hidden_size|n_embd|d_model|dim|emb(ed)?_dim|word_embed_proj_dim|embedding_(size|dim)": 64,
+    r"hidden_size_global|adapter_(in_dim|out_dim|input_size)": 64,
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_ff|dff|n_inner|d_inner": 64,
     r"num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers": 2,
     r"num_attention_heads|(index_)?n_heads?|num_heads|(en|de)coder_attention_heads": 4,
@@ -20,7 +21,7 @@ _SIZES = {
     r"index_topk|qk_rope_head_dim|rotary_dim": 8,
     r"num_(local_)?experts|n_routed_experts|n_shared_experts|moe_num_experts": 4,
     r"num_experts_per_tok|moe_k|moe_top_?k": 2,
-    r"n_group|topk_group|first_k_dense_replace": 1,
+    r"n_group|topk_group|first_k_dense_replace|num_codebooks": 1,
     r"num_kv_shared_layers|pad_token_id": 0,
     r"(bos|eos|decoder_start)_token_id": 1,
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions": 64,
@@ -33,11 +34,18 @@ _HEADS = {"num_key_value_heads": 2, "mamba_n_heads": 8, "mamba_d_head": 16, "mam
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
+_ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+_TOWER = {"architecture": "test_resnet", "vocab_size": 8, "vocab_offset": 120}
 _EXTRAS: dict[str, dict[str, Any]] = {
     "bamba": _HEADS,
     "falcon_h1": _HEADS,
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dots3_note": {
+        "text_config": {"per_layer_config": {}, "sliding_window": 8, "head_dim": 24},
+        "vision_config": {"per_layer_config": {}, "mlp_layer_types": ["dense"] * 2},
+    },
+    "gemma3n": {"vision_config": _TOWER, "audio_config": {"vocab_size": 8, "vocab_offset": 120}},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -75,6 +83,22 @@ def _shrink(cls: Any, fills: bool) -> dict[str, Any]:
     return settings
 
 
+def takes_tokens(model_type: str) -> bool:
+    """An assistant drafts for another model, and reads that one's states."""
+    return not model_type.endswith("_assistant")
+
+
+def _configure(model_type: str, fills: bool) -> Any:
+    cls = transformers.CONFIG_MAPPING[model_type]
+    if not takes_tokens(model_type):
+        text = _configure(model_type.replace("_assistant", "_text"), fills)
+        return cls(text_config=text.to_dict() | _ASSISTANT, backbone_hidden_size=64)
+    settings = _shrink(cls, fills)
+    for name, value in _EXTRAS.get(model_type, {}).items():
+        settings[name] = settings.get(name, {}) | value if isinstance(value, dict) else value
+    return cls(**settings)
+
+
 def create(model_type: str) -> Any:
     try:
         return _create(model_type, fills=False)
@@ -84,19 +108,20 @@ def create(model_type: str) -> Any:
 
 def _create(model_type: str, fills: bool) -> Any:
     """Its weights are large enough that a wrong position or mask shows in the logits."""
-    cls = transformers.CONFIG_MAPPING[model_type]
-    settings = _shrink(cls, fills)
-    for name, value in _EXTRAS.get(model_type, {}).items():
-        settings[name] = settings.get(name, {}) | value if isinstance(value, dict) else value
-    config = cls(**settings)
+    config = _configure(model_type, fills)
+    build: Any = transformers.AutoModelForCausalLM.from_config
+    if model_type.startswith("musicgen"):  # The class is that of its decoder alone.
+        build = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._from_config
+        config = config.decoder
     with torch.device("meta"):
-        count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        count = build(config).num_parameters()
     if count > _MAX_PARAMETERS:
         raise ValueError(f"it still has {count} parameters")
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = build(config, dtype=torch.float32)
     for parameter in model.eval().requires_grad_(False).parameters():
         if parameter.dim() > 1:
             parameter.normal_(std=0.1)
-    model(torch.ones(1, 3, dtype=torch.int64), use_cache=False)
+    if takes_tokens(model_type):
+        model(torch.ones(1, 3, dtype=torch.int64), use_cache=False)
     return model
