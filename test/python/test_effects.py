@@ -242,3 +242,22 @@ def test_a_trace_that_is_undone_leaves_no_state_changed(make, step):
     with pytest.raises(husk.UnsupportedError):
         husk.export(lambda x: x + step(traced), (ONES,))
     assert step(traced) == step(plain)
+
+
+def test_a_cache_never_keeps_a_symbolic_value():
+    source = {"gain": 1}
+    cached = functools.lru_cache(2)(lambda key: source["gain"] + key)
+    fast = husk.jit(lambda x: x * cached(1) + source["gain"])
+    for gain in (2, 3, 4):
+        source["gain"] = gain
+        cached.cache_clear()
+        assert fast(ONES).tolist() == [2 * gain + 1] * 2
+        assert type(cached(1)) is int and cached(1) == gain + 1
+
+
+def test_an_export_fills_a_cache_with_real_tensors():
+    table = functools.cache(lambda: torch.arange(2.0))
+    shapes = ({0: torch.export.Dim.AUTO},)
+    program = husk.export(lambda x: x + table(), (torch.ones(3, 2),), dynamic_shapes=shapes)
+    assert type(table()) is torch.Tensor and not program.report().specialized
+    assert program(torch.ones(5, 2)).tolist() == [[1, 2]] * 5

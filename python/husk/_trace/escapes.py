@@ -96,6 +96,10 @@ class EscapeWatcher:
         if reason:
             recorder.refuse(f"the program {reason}")
             return True
+        if self._values.symbols and (cache := self._values.scope.fillers.get(code)):
+            # It would keep what stands in for a size or a tensor, and that can't be taken out.
+            recorder.misses_cache = True
+            recorder.refuse(f"the program adds to the cache {cache}")
         with recorder.paused():
             self._values.scope.enter(code, frame.f_globals)
             self._values.scope.check()

@@ -42,6 +42,8 @@ class Recorder:
         self.refusal: UnsupportedError | None = None
         #: Whether it is for an effect, which may be one that happens only once.
         self.may_pass = False
+        #: Whether a symbolic trace has ended at a `functools.cache` that lacks a result.
+        self.misses_cache = False
         #: Whether effects are let through, so that those which happen only once are over.
         self.allows_effects = False
         self.on_refusal: Callable[[], None] = lambda: None

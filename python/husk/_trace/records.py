@@ -62,6 +62,8 @@ class Trace:
     failure: Exception | None = None
     #: Whether that is an effect, which may be one that happens only once.
     may_pass: bool = False
+    #: Whether it failed at a `functools.cache` that a trace with fixed sizes would fill.
+    misses_cache: bool = False
     #: Whether the function has started a backward pass of its own.
     runs_backward: bool = False
     #: Why sizes that were to be symbolic are not.

@@ -82,6 +82,8 @@ class Scope:
         self._seen: dict[int, Any] = {}
         self._cached: dict[int, Any] = {}
         self._caches: list[tuple[Any, str]] = []
+        #: The code that runs when one of those lacks a result, and the name of that cache.
+        self.fillers: dict[types.CodeType, str] = {}
 
     def enter(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         """Call this before `code` runs."""
@@ -223,6 +225,8 @@ class Scope:
             self._obstacle = f"{path} is written in C, and may do what a replay would not"
         if type(value) is _CACHE:
             self._caches.append((value, path))
+            if code := getattr(value.__wrapped__, "__code__", None):
+                self.fillers[code] = path
             self._cached.update((id(held), held) for held in _walk_cache(value))
         for held in _find_held(value):
             self._follow(held, path)

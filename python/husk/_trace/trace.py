@@ -49,6 +49,10 @@ def trace(target: Target, arguments: list[Any], policy: Policy | None, is_live: 
         symbolic = attempt.run(dynamic, is_live=False)
         if symbolic.lacks_readings and not target.is_saved and readings.ask():
             return trace(target, arguments, policy, is_live)
+        if symbolic.misses_cache and not is_live:
+            _Attempt(target, arguments).run(Dynamic(), is_live=False)  # This fills it.
+            attempt = _Attempt(target, arguments)
+            symbolic = attempt.run(attempt.choose(policy, readings), is_live=False)
         specialized = policy.review(symbolic, is_symbolic=True)
         if not (specialized or symbolic.failure):
             return symbolic
@@ -295,6 +299,7 @@ class _Attempt:
                 captured,
                 failure=failure,
                 may_pass=recorder.may_pass,
+                misses_cache=recorder.misses_cache,
                 runs_backward=recorder.runs_backward,
                 lacks_readings=self._operators.reader.lacks_log,
             )
