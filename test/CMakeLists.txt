@@ -1,8 +1,11 @@
 if(HUSK_BUILD_COMPILER)
   find_program(HUSK_LIT NAMES lit llvm-lit HINTS "${PROJECT_SOURCE_DIR}/.venv/bin"
     "${LLVM_TOOLS_BINARY_DIR}" REQUIRED)
+  if(HUSK_BUILD_RUNTIME AND NOT HUSK_SANITIZE)
+    set(python "--param=python=${Python_EXECUTABLE}")
+  endif()
   add_test(NAME lit COMMAND "${HUSK_LIT}" --succinct --verbose "${CMAKE_CURRENT_SOURCE_DIR}"
-    "--param=build=${PROJECT_BINARY_DIR}" "--param=llvm_tools=${LLVM_TOOLS_BINARY_DIR}")
+    "--param=build=${PROJECT_BINARY_DIR}" "--param=llvm_tools=${LLVM_TOOLS_BINARY_DIR}" ${python})
 endif()
 
 if(HUSK_BUILD_RUNTIME)

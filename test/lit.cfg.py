@@ -22,3 +22,12 @@ plugin = os.path.join(build, "bin", "HuskPlugin.so")
 config.substitutions.append(("%plugin", plugin))
 if os.path.exists(plugin):
     config.available_features.add("plugin")
+
+if python := lit_config.params.get("python"):
+    config.substitutions.append(("%python", python))
+    config.available_features.add("python")
+    config.environment["HUSK_LLVM_DIR"] = os.path.dirname(llvm_tools)
+    config.environment["HUSK_CACHE_MB"] = "0"
+    for name in ("HOME", "PYTHONPYCACHEPREFIX"):
+        if name in os.environ:
+            config.environment[name] = os.environ[name]

@@ -1,6 +1,7 @@
 include_directories(.)
 
-add_husk_library(HuskConversionCommon Common/Expr.cpp Common/Lowering.cpp LINK HuskAnalysis)
+add_husk_library(HuskConversionCommon Common/Expr.cpp Common/Lowering.cpp Common/MapGenerator.cpp
+  LINK HuskAnalysis)
 
 add_husk_library(HuskToCPU
   HuskToCPU/AttentionKernel.cpp
@@ -32,6 +33,18 @@ add_husk_library(HuskToCUDA
   HuskToCUDA/TransposedKernel.cpp
   HuskToCUDA/Tuning.cpp
   LINK HuskConversionCommon HuskTargetCUDA)
+
+add_husk_library(HuskToLinalg
+  HuskToLinalg/Elementwise.cpp
+  HuskToLinalg/FusedOps.cpp
+  HuskToLinalg/HuskToLinalg.cpp
+  HuskToLinalg/LinalgBuilder.cpp
+  HuskToLinalg/Lookups.cpp
+  HuskToLinalg/Movement.cpp
+  HuskToLinalg/Products.cpp
+  HuskToLinalg/Reductions.cpp
+  HuskToLinalg/RemoveWrites.cpp
+  LINK HuskTransforms)
 
 # Each table of schedules, such as sm_90.json, is built into the compiler.
 file(GLOB tables CONFIGURE_DEPENDS HuskToCUDA/Tuned/sm_*.json)

@@ -34,6 +34,6 @@ func.func @main(%x: !x, %q: !q) -> !h {
   // CHECK: husk.launch @kernels::@attend_f32_64
   // CHECK: return %[[Y]]
   %4 = husk.op "aten::view"(%3, [1, 1, 1, 64]) aliases [0] : (!x) -> !h
-  %5 = husk.op "husk::attend"(%4, %4, %4, none, none) : (!h, !h, !h) -> !h
+  %5 = husk.attention %4, %4, %4 : (!h, !h, !h) -> !h
   return %5 : !h
 }

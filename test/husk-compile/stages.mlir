@@ -5,6 +5,12 @@
 // RUN: husk-compile %s -o %t && head -n 2 %t | FileCheck %s --check-prefix=PROGRAM
 // RUN: not husk-compile %t.absent 2>&1 | FileCheck %s --check-prefix=ABSENT
 
+// The registered pipelines give the same.
+// RUN: husk-compile %s --emit=kernels --freeze --precision=exact | husk-opt > %t.tool
+// RUN: husk-opt %s --husk-compile="freeze precision=exact" | diff %t.tool -
+// RUN: husk-opt %s --husk-desugar --husk-fuse --husk-optimize --husk-lower="freeze precision=exact" \
+// RUN:   | diff %t.tool -
+
 // DESUGARED-NOT: husk.class
 // DESUGARED: func.func @main
 // DESUGARED-SAME: husk.source = @codes

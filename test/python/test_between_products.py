@@ -16,6 +16,9 @@ CHAINS = {
     "gelu": lambda x, y: F.gelu(x) - F.gelu(y, approximate="tanh"),
     "functions": lambda x, y: (x.tanh() + y.sigmoid()).exp() / (y.relu().sqrt() + 1),
     "transposed": lambda x, y: (x.transpose(0, 1) + 1) * y.transpose(0, 1),
+    "softmax": lambda x, y: (x * 3 + y).softmax(-1),
+    "layer_norm": lambda x, y: F.layer_norm(x, (43,), y[0, 0], y[1, 0]),
+    "maximum": lambda x, y: (1 - x) / y.abs().amax(-1, keepdim=True),
     "casts": lambda x, y: (x.float() * 3).to(y.dtype) + y.sum(-1, keepdim=True),
 }
 
@@ -54,6 +57,16 @@ def test_functions_hold_over_the_whole_range(cpu):
     for position, (actual, expected) in enumerate(zip(program(x), functions(x), strict=True)):
         absolute = 1e-6 if position == 6 else 1e-37
         torch.testing.assert_close(actual, expected, rtol=1e-6, atol=absolute, equal_nan=True)
+
+
+@pytest.mark.parametrize("function", [lambda x: x.softmax(-1), lambda x: F.layer_norm(x, (40,))])
+def test_rows_with_extreme_values(function):
+    x = torch.randn(7, 40)
+    x[0], x[1, 3], x[2, 5], x[3, 1:], x[4] = -INF, NAN, INF, -INF, 2.0
+    x[5] *= 1e4
+    program = husk.export(function, (x,))
+    assert kernels(program, "map")
+    torch.testing.assert_close(program(x), function(x), equal_nan=True)
 
 
 def test_results_outlive_later_calls_and_constants_are_not_shared():

@@ -2,10 +2,9 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Tools.h"
-#include "husk/Conversion/Passes.h"
 #include "husk/Dialect/Husk/IR/HuskOps.h"
-#include "husk/Dialect/Husk/Transforms/Passes.h"
 #include "husk/InitAll.h"
+#include "husk/Pipelines.h"
 #include "husk/Target/Program/Export.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/AsmState.h"
@@ -24,7 +23,7 @@ namespace cl = llvm::cl;
 
 namespace {
 
-enum class Stage : uint8_t { Desugared, Fused, Kernels, Assembly, Program };
+enum class Output : uint8_t { Desugared, Fused, Kernels, Assembly, Program };
 
 struct Options {
   cl::OptionCategory category{"husk-compile options"};
@@ -33,16 +32,16 @@ struct Options {
   cl::opt<std::string> output{"o", cl::desc("Where to write"),
                               cl::value_desc("file"), cl::init("-"),
                               cl::cat(category)};
-  cl::opt<Stage> emit{
-      "emit", cl::desc("What to write"), cl::init(Stage::Program),
+  cl::opt<Output> emit{
+      "emit", cl::desc("What to write"), cl::init(Output::Program),
       cl::cat(category),
       cl::values(
-          clEnumValN(Stage::Desugared, "desugared", "MLIR on plain tensors"),
-          clEnumValN(Stage::Fused, "fused", "MLIR with dequant-matmul ops"),
-          clEnumValN(Stage::Kernels, "kernels", "MLIR with generated kernels"),
-          clEnumValN(Stage::Assembly, "assembly",
+          clEnumValN(Output::Desugared, "desugared", "MLIR on plain tensors"),
+          clEnumValN(Output::Fused, "fused", "MLIR with dequant-matmul ops"),
+          clEnumValN(Output::Kernels, "kernels", "MLIR with generated kernels"),
+          clEnumValN(Output::Assembly, "assembly",
                      "JSON from each kernel's name to its assembly"),
-          clEnumValN(Stage::Program, "program",
+          clEnumValN(Output::Program, "program",
                      "What the runtime loads (the default)"))};
   cl::opt<husk::Precision> precision{
       "precision", cl::desc("How kernels treat activations"),
@@ -85,37 +84,27 @@ static LogicalResult runPasses(ModuleOp module, const Options &options) {
   if (failed(applyPassManagerCLOptions(manager)))
     return failure();
   applyDefaultTimingPassManagerCLOptions(manager);
-  husk::buildDesugarPipeline(manager);
-  if (options.emit >= Stage::Fused)
-    manager.addPass(husk::createSplitBackwardPass(
-        {.tangents = llvm::to_vector_of<unsigned>(options.tangents)}));
-  if (options.moveToGPU)
-    manager.addPass(husk::createMoveToGPUPass());
-  if (!options.fuse)
-    manager.addNestedPass<func::FuncOp>(husk::createExpandProductsPass());
-  if (options.emit < Stage::Fused || !options.fuse)
-    return manager.run(module);
-  husk::buildFusePipeline(manager);
-  if (options.optimize)
-    husk::buildOptimizePipeline(manager);
-  if (options.emit >= Stage::Kernels) {
-    manager.addPass(husk::createConvertHuskToCPUPass(
-        {.cpu = options.cpu, .precision = options.precision}));
-    manager.addPass(
-        husk::createConvertHuskToCUDAPass({.tuning = options.tuning,
-                                           .gpu = options.gpu,
-                                           .frozen = options.freeze}));
-    manager.addPass(husk::createMergeLaunchesPass());
-    manager.addPass(husk::createPlanMemoryPass());
-    if (options.freeze)
-      manager.addPass(husk::createFreezeWeightsPass());
-  }
+  using husk::Stage;
+  husk::buildCompilePipeline(
+      manager,
+      {.stage = options.emit == Output::Desugared ? Stage::Desugared
+                : options.emit == Output::Fused   ? Stage::Fused
+                                                  : Stage::Kernels,
+       .precision = options.precision,
+       .cpu = options.cpu,
+       .gpu = options.gpu,
+       .tuning = options.tuning,
+       .fuse = options.fuse,
+       .optimize = options.optimize,
+       .freeze = options.freeze,
+       .moveToGPU = options.moveToGPU,
+       .tangents = {options.tangents.begin(), options.tangents.end()}});
   return manager.run(module);
 }
 
 static LogicalResult write(ModuleOp module, const Options &options,
                            raw_ostream &stream) {
-  if (options.emit < Stage::Assembly) {
+  if (options.emit < Output::Assembly) {
     module.print(stream);
     return success();
   }
@@ -123,7 +112,7 @@ static LogicalResult write(ModuleOp module, const Options &options,
   if (failed(ptx))
     return failure();
   auto kernels = module.lookupSymbol<ModuleOp>(husk::kKernelModule);
-  if (options.emit == Stage::Program) {
+  if (options.emit == Output::Program) {
     FailureOr<husk::CodeImage> image =
         kernels ? husk::compileToImage(kernels, options.cpu)
                 : husk::CodeImage();

@@ -1,4 +1,4 @@
-// The passes that lower fused ops to generated kernels.
+// The passes that lower fused ops to generated kernels, or to linalg.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #ifndef HUSK_CONVERSION_PASSES_H

@@ -1,4 +1,4 @@
-// The passes that lower fused ops to generated kernels.
+// The passes that lower fused ops to generated kernels, or to upstream dialects.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 include "mlir/Pass/PassBase.td"
@@ -52,4 +52,25 @@ def ConvertHuskToCUDAPass : Pass<"husk-to-cuda", "::mlir::ModuleOp"> {
     "::mlir::gpu::GPUDialect", "::mlir::scf::SCFDialect",
     "::mlir::vector::VectorDialect", "::mlir::LLVM::LLVMDialect",
     "::mlir::NVVM::NVVMDialect"];
+}
+
+def ConvertHuskToLinalgPass : Pass<"convert-husk-to-linalg", "::mlir::ModuleOp"> {
+  let summary = "Leave only upstream dialects, with linalg on tensors";
+  let description = [{
+    Takes the level of tensors, or the fused one. Weights stay quantized: the
+    arguments are the same tensors, each with a `husk.name`, and the ops that decode
+    them become loops like any other. Integers lose their signedness.
+
+    Tensors become values. For each argument that the program writes to, it also
+    returns what that holds afterwards, under the argument's `husk.name`. Arguments
+    must not overlap. The guards on Python's objects and the write-backs are dropped,
+    and a guard on sizes or values becomes a `cf.assert`, as does the range of an index.
+
+    It knows the operators that have a meaning in `Operators.def`: element-wise
+    arithmetic, views, lookups, reductions, products and attention. Any other is an
+    error at the line that called it.
+  }];
+  let dependentDialects = [
+    "::mlir::cf::ControlFlowDialect", "::mlir::linalg::LinalgDialect",
+    "::mlir::math::MathDialect", "::mlir::scf::SCFDialect", "::mlir::tensor::TensorDialect"];
 }

@@ -114,6 +114,14 @@ Exprs ExprBuilder::wrap(ValueRange values) {
       llvm::map_range(values, [&](Value value) { return wrap(value); }));
 }
 
+void ExprBuilder::nameArgument(Block &body, StringRef name) {
+  BlockArgument next = body.getArgument(arguments.size());
+  next.setLoc(NameLoc::get(getStringAttr(name)));
+  arguments[name] = next;
+}
+
+Expr ExprBuilder::argument(StringRef name) { return wrap(arguments.at(name)); }
+
 Expr ExprBuilder::constant(Type type, double value) {
   Type element = getElementTypeOrSelf(type);
   TypedAttr attribute =

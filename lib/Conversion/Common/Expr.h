@@ -6,6 +6,7 @@
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/Builders.h"
+#include "llvm/ADT/StringMap.h"
 
 namespace husk {
 
@@ -78,6 +79,9 @@ public:
     return wrap(createOrFold<Op>(std::forward<Args>(args)...));
   }
 
+  /// The argument of the kernel that is called `name`.
+  Expr argument(llvm::StringRef name);
+
   Expr constant(mlir::Type type, double value);
   Expr select(Expr condition, Expr ifTrue, Expr ifFalse);
   /// `a * b + c`, for floats.
@@ -98,7 +102,13 @@ public:
                llvm::function_ref<Exprs()> ifFalse);
   void when(Expr condition, llvm::function_ref<void()> body);
 
+protected:
+  /// Gives the next argument of `body` its name, which is also its location.
+  void nameArgument(mlir::Block &body, llvm::StringRef name);
+
 private:
+  llvm::StringMap<mlir::Value> arguments;
+
   Exprs wrap(mlir::ValueRange values);
   void yield(const Exprs &values);
 };

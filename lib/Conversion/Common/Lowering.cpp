@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Common/Lowering.h"
+#include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 
 using namespace mlir;
@@ -32,6 +33,17 @@ SmallVector<WeightUse> husk::findWeightUses(ModuleOp module, bool isOnGPU) {
       uses.push_back({op, pack});
   });
   return uses;
+}
+
+void husk::replaceByCall(AttentionOp op, StringRef schema) {
+  auto orNone = [](Value value) { return value ? value : OpFoldResult(); };
+  op.replaceAllUsesWith(
+      Value(TorchBuilder(op.getLoc(), op)
+                .call(schema,
+                      {op.getQuery(), op.getKeys(), op.getValues(),
+                       orNone(op.getMask()), orNone(op.getScale())},
+                      op.getType())));
+  op.erase();
 }
 
 Value husk::materializeSize(ImplicitLocOpBuilder &builder, int64_t size,

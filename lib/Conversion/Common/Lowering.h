@@ -35,6 +35,9 @@ struct WeightUse {
 llvm::SmallVector<WeightUse> findWeightUses(mlir::ModuleOp module,
                                             bool isOnGPU);
 
+/// Replaces `op` by a call of the runtime's operator `schema`.
+void replaceByCall(AttentionOp op, llvm::StringRef schema);
+
 /// `size` as an i64. If it is dynamic, dimension `dim` of `tensor` has it.
 mlir::Value materializeSize(mlir::ImplicitLocOpBuilder &builder, int64_t size,
                             mlir::Value tensor, int64_t dim);

@@ -17,10 +17,11 @@ class AttentionKernel {
 public:
   AttentionKernel(KernelBuilder &b, Type element, int64_t width, int64_t lanes)
       : b(b), element(element), width(width), lanes(lanes),
-        heads(b.argument(2)), group(b.argument(3)), queries(b.argument(4)),
-        numKeys(b.argument(5)), maskWidth(b.argument(6)), query(b.argument(11)),
-        keys(b.argument(12)), values(b.argument(13)), mask(b.argument(14)),
-        output(b.argument(15)),
+        heads(b.argument("heads")), group(b.argument("group")),
+        queries(b.argument("queries")), numKeys(b.argument("num_keys")),
+        maskWidth(b.argument("mask_width")), query(b.argument("query")),
+        keys(b.argument("keys")), values(b.argument("values")),
+        mask(b.argument("mask")), output(b.argument("output")),
         state(b.allocate(kMaxAttentionRows * (width + 2 * lanes))) {}
 
   void generate();
@@ -61,8 +62,9 @@ private:
 Expr AttentionKernel::findMaskRow(Expr task, Expr row) {
   Expr batch = task / heads, inGroup = row / queries;
   Expr head = (task - batch * heads) * group + inGroup;
-  return (batch * b.argument(7) + head * b.argument(8) +
-          (row - inGroup * queries) * b.argument(9)) *
+  return (batch * b.argument("mask_batch_stride") +
+          head * b.argument("mask_head_stride") +
+          (row - inGroup * queries) * b.argument("mask_query_stride")) *
          maskWidth;
 }
 
@@ -85,8 +87,9 @@ Expr AttentionKernel::loadMask(Expr start, Expr first) {
 Expr AttentionKernel::countVisible(Expr task, Expr rows) {
   Type i32 = b.getI32Type();
   Expr zero = b.index(0), whole = maskWidth / lanes * lanes;
-  Expr distinct =
-      b.select(zero < b.argument(8) + b.argument(9), rows, b.index(1));
+  Expr distinct = b.select(zero < b.argument("mask_head_stride") +
+                                      b.argument("mask_query_stride"),
+                           rows, b.index(1));
   Expr hidden = floats(kHidden).bitcast(i32);
   Expr ends = b.loop(
       zero, distinct, 1, {hidden.like(0.0)}, [&](Expr row, const Exprs &outer) {
@@ -129,7 +132,8 @@ Expr AttentionKernel::score(Expr queryStart, ArrayRef<Expr> keyStarts) {
     for (size_t pair = 0; pair < sums.size() / 2; ++pair)
       sums[pair] = sums[2 * pair].shuffle(sums[2 * pair + 1], pick(0)) +
                    sums[2 * pair].shuffle(sums[2 * pair + 1], pick(1));
-  Expr factor = b.argument(10).convert(b.getI32Type()).bitcast(b.getF32Type());
+  Expr factor =
+      b.argument("factor").convert(b.getI32Type()).bitcast(b.getF32Type());
   return sums[0] * b.splat(factor, lanes);
 }
 
@@ -157,7 +161,7 @@ void AttentionKernel::accumulate(Expr row, Expr scores,
 
 void AttentionKernel::generate() {
   Expr zero = b.index(0), rows = group * queries;
-  b.loop(b.argument(0), b.argument(1), 1, [&](Expr task) {
+  b.loop(b.argument("first"), b.argument("end"), 1, [&](Expr task) {
     b.loop(zero, rows, 1, [&](Expr row) {
       for (int64_t column = 0; column <= width; column += lanes)
         storeState(floats(0), row, column);
@@ -193,7 +197,15 @@ void AttentionKernel::generate() {
 void husk::generateAttentionKernel(ModuleOp module, StringRef name,
                                    Type element, int64_t width,
                                    const VectorUnit &unit) {
-  KernelBuilder b(module, name, unit, 11,
-                  SmallVector<Type>(5, KernelBuilder::getStorageType(element)));
+  Type stored = KernelBuilder::getStorageType(element);
+  KernelBuilder b(module, name, unit,
+                  {"heads", "group", "queries", "num_keys", "mask_width",
+                   "mask_batch_stride", "mask_head_stride", "mask_query_stride",
+                   "factor"},
+                  {{"query", stored},
+                   {"keys", stored},
+                   {"values", stored},
+                   {"mask", stored},
+                   {"output", stored}});
   AttentionKernel(b, element, width, unit.lanes).generate();
 }

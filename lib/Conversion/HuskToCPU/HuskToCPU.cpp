@@ -5,6 +5,7 @@
 #include "Scratch.h"
 #include "husk/Conversion/Passes.h"
 #include "husk/Dialect/Husk/Analysis/Aliasing.h"
+#include "husk/Dialect/Husk/Analysis/Entry.h"
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
@@ -127,7 +128,7 @@ LaunchOp Lowering::multiply(DequantMatmulOp op, Value rows, Value result,
     // Unknown sizes need not be equal: one may be 1, and broadcast.
     if (!op.getType().hasStaticShape())
       bias = TorchBuilder(b.getLoc(), op)
-                 .call("aten::expand_as", {bias, result},
+                 .call(aten::ExpandAs, {bias, result},
                        op.getType().getView(op.getType().getShape()),
                        /*isView=*/true);
   }
@@ -220,25 +221,23 @@ struct ConvertHuskToCPUPass final
 
     SmallVector<WeightUse> uses = findWeightUses(module, /*isOnGPU=*/false);
     // A program with a weight that has not been measured never gets to these.
+    bool isMeasured = !hasUnmeasuredWeight(module);
     SmallVector<MapOp> maps;
-    SmallVector<TorchOp> attentions;
-    WalkResult walked = module.walk([&](Operation *op) {
-      if (auto map = dyn_cast<MapOp>(op))
+    SmallVector<AttentionOp> attentions;
+    module.walk([&](Operation *op) {
+      if (auto map = dyn_cast<MapOp>(op);
+          map && isMeasured && map.getType().getDevice() == "cpu")
         maps.push_back(map);
-      if (auto call = dyn_cast<TorchOp>(op);
-          call && hasAttentionKernel(call, *unit))
-        attentions.push_back(call);
-      auto pack = dyn_cast<PackOp>(op);
-      return pack && !pack.getLayout() && !pack.getObstacle()
-                 ? WalkResult::interrupt()
-                 : WalkResult::advance();
+      auto attention = dyn_cast<AttentionOp>(op);
+      if (!attention || attention.getType().getDevice() != "cpu")
+        return;
+      if (isMeasured && hasAttentionKernel(attention, *unit))
+        attentions.push_back(attention);
+      else
+        replaceByCall(attention, own::kAttend);
     });
-    if (walked.wasInterrupted()) {
-      maps.clear();
-      attentions.clear();
-    }
     if (uses.empty() && maps.empty() && attentions.empty())
-      return markAllAnalysesPreserved();
+      return;
 
     auto kernels = module.lookupSymbol<ModuleOp>(kKernelModule);
     if (!kernels) {
@@ -253,7 +252,7 @@ struct ConvertHuskToCPUPass final
                            .unit = *unit,
                            .precision = choosePrecision(use.op, precision)});
 
-    for (TorchOp attention : attentions)
+    for (AttentionOp attention : attentions)
       lowerAttention(attention, kernels, *unit);
     if (failed(lowerMaps(maps, kernels, *unit)))
       return signalPassFailure();

@@ -15,15 +15,22 @@ static Type withElement(Value vector, Type element) {
 }
 
 KernelBuilder::KernelBuilder(ModuleOp module, StringRef name,
-                             const VectorUnit &unit, unsigned numScalars,
-                             ArrayRef<Type> buffers)
+                             const VectorUnit &unit,
+                             ArrayRef<StringRef> scalars,
+                             ArrayRef<Buffer> buffers)
     : ExprBuilder(module.getLoc(), module.getBody(), module.getBody()->end()),
       convertsHalves(unit.convertsHalves) {
-  SmallVector<Type> types(numScalars, getIndexType());
-  for (Type element : buffers)
-    types.push_back(MemRefType::get(ShapedType::kDynamic, element));
+  SmallVector<StringRef> names = {"first", "end"};
+  llvm::append_range(names, scalars);
+  SmallVector<Type> types(names.size(), getIndexType());
+  for (const Buffer &buffer : buffers) {
+    names.push_back(buffer.name);
+    types.push_back(MemRefType::get(ShapedType::kDynamic, buffer.element));
+  }
   function = func::FuncOp::create(*this, name, getFunctionType(types, {}));
   setInsertionPointToEnd(function.addEntryBlock());
+  for (StringRef own : names)
+    nameArgument(function.front(), own);
   setInsertionPoint(func::ReturnOp::create(*this));
 }
 

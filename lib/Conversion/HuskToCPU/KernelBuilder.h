@@ -15,15 +15,17 @@ inline constexpr int64_t kCacheLine = 64;
 /// Builds the body of one kernel, in the form that `husk.launch` calls.
 class KernelBuilder : public ExprBuilder {
 public:
-  /// Adds to `module` a function of `numScalars` indices, the first two being
-  /// the ends of its range, and then of buffers of the given element types.
-  KernelBuilder(mlir::ModuleOp module, llvm::StringRef name,
-                const VectorUnit &unit, unsigned numScalars,
-                llvm::ArrayRef<mlir::Type> buffers);
+  struct Buffer {
+    llvm::StringRef name;
+    mlir::Type element;
+  };
 
-  Expr argument(unsigned position) {
-    return wrap(function.getArgument(position));
-  }
+  /// Adds to `module` a function of indices and then of `buffers`. The indices
+  /// are the ends of its range, "first" and "end", and then `scalars`.
+  KernelBuilder(mlir::ModuleOp module, llvm::StringRef name,
+                const VectorUnit &unit, llvm::ArrayRef<llvm::StringRef> scalars,
+                llvm::ArrayRef<Buffer> buffers);
+
   Expr index(int64_t value);
   Expr words(llvm::ArrayRef<int32_t> values);
 

@@ -122,12 +122,9 @@ void generateTransposedKernel(mlir::ModuleOp module, llvm::StringRef name,
 void generateRowsKernel(mlir::ModuleOp module, llvm::StringRef name,
                         const KernelSpec &spec);
 
-/// Adds the kernel that `husk.map_launch` calls, for the `body` of a
-/// `husk.map`. Fails if that has an op that no kernel can compute.
-mlir::LogicalResult generateMapKernel(mlir::ModuleOp module,
-                                      llvm::StringRef name,
-                                      mlir::func::FuncOp body,
-                                      const VectorUnit &unit);
+/// Adds the kernel that `husk.map_launch` calls for `op`.
+void generateMapKernel(mlir::ModuleOp module, llvm::StringRef name, MapOp op,
+                       const VectorUnit &unit);
 
 /// Adds the kernel `(first task, end task, heads of keys, heads in a group,
 /// queries, keys, width of the mask, its three strides in rows, bits of the
@@ -139,11 +136,12 @@ void generateAttentionKernel(mlir::ModuleOp module, llvm::StringRef name,
 /// The most queries that share a head of keys in that kernel.
 inline constexpr int64_t kMaxAttentionRows = 16;
 
-/// Whether `op` is attention with so few queries that a kernel is faster than
-/// PyTorch's matrix products.
-bool hasAttentionKernel(TorchOp op, const VectorUnit &unit);
+/// Whether `op` has so few queries that a kernel is faster than PyTorch's
+/// matrix products.
+bool hasAttentionKernel(AttentionOp op, const VectorUnit &unit);
 /// Replaces such an op by a launch, and adds its kernel to `kernels`.
-void lowerAttention(TorchOp op, mlir::ModuleOp kernels, const VectorUnit &unit);
+void lowerAttention(AttentionOp op, mlir::ModuleOp kernels,
+                    const VectorUnit &unit);
 
 /// Replaces each of `maps` by a launch, and adds their kernels to `kernels`.
 mlir::LogicalResult lowerMaps(llvm::ArrayRef<MapOp> maps,

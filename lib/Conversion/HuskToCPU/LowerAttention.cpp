@@ -4,15 +4,13 @@
 #include "Common/Lowering.h"
 #include "Kernels.h"
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
+#include "mlir/IR/Matchers.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 using namespace husk;
 
-namespace {
-enum Argument : uint8_t { Query, Keys, Values, Mask, Factor };
-enum Dim : uint8_t { Batch, Heads, Rows, Width };
-} // namespace
+using enum AttentionOp::Dim;
 
 /// The sizes of the mask, for the batch, the heads and the queries.
 static SmallVector<int64_t> getMaskRows(TensorValue mask) {
@@ -22,44 +20,39 @@ static SmallVector<int64_t> getMaskRows(TensorValue mask) {
   return rows;
 }
 
-bool husk::hasAttentionKernel(TorchOp op, const VectorUnit &unit) {
+/// Nothing if it is known only at run time.
+static std::optional<double> getScale(AttentionOp op) {
+  APFloat given(0.0);
+  if (!op.getScale())
+    return 1 / std::sqrt(getShape(op.getQuery())[Width]);
+  if (matchPattern(op.getScale(), m_ConstantFloat(&given)))
+    return given.convertToDouble();
+  return std::nullopt;
+}
+
+bool husk::hasAttentionKernel(AttentionOp op, const VectorUnit &unit) {
   constexpr int64_t kMaxWidth = 256;
-  if (op.getSchema() != attention::kBoundedSchema || op.getNumResults() != 1 ||
-      !getNumber(op, Factor, 1))
-    return false;
-  auto type = cast<husk::TensorType>(op.getResult(0).getType());
-  auto isPlain = [&](TensorValue tensor) {
-    return tensor && tensor.getType().getRank() == 4 &&
-           tensor.getType().isContiguous() &&
-           tensor.getType().getElementType() == type.getElementType();
-  };
-  TensorValue keys = op.getTensor(Keys), mask = op.getTensor(Mask);
-  if (!type.hasStaticShape() || !type.isContiguous() ||
+  husk::TensorType type = op.getType(), keys = op.getKeys().getType();
+  if (!getScale(op) || !type.hasStaticShape() || !type.isContiguous() ||
       type.getDevice() != "cpu" || !isActivationType(type.getElementType()) ||
-      !isPlain(keys) || !isPlain(op.getTensor(Values)) ||
-      getShape(op.getTensor(Values)) != getShape(keys) ||
-      !op.getTensor(Query) ||
-      getShape(op.getTensor(Query)) != type.getShape() || type.getRank() != 4)
+      !keys.isContiguous() || op.getValues().getType() != keys ||
+      getShape(op.getQuery()) != type.getShape())
     return false;
-  ArrayRef<int64_t> queries = type.getShape(), shape = getShape(keys);
-  if (mask &&
-      (mask.getType().getRank() < 1 || mask.getType().getRank() > 4 ||
-       mask.getType().getElementType() != type.getElementType() ||
-       !llvm::all_of(llvm::zip(getMaskRows(mask), queries), [](auto sizes) {
-         return std::get<0>(sizes) == 1 ||
-                std::get<0>(sizes) == std::get<1>(sizes);
-       })))
+  ArrayRef<int64_t> queries = type.getShape(), shape = keys.getShape();
+  if (TensorValue mask = op.getMask();
+      mask && (mask.getType().getRank() < 1 ||
+               mask.getType().getElementType() != type.getElementType() ||
+               ShapedType::isDynamicShape(getMaskRows(mask))))
     return false;
   return type.getNumElements() > 0 && shape[Batch] == queries[Batch] &&
-         shape[Heads] > 0 && shape[Rows] != 0 &&
-         shape[Width] == queries[Width] && queries[Heads] % shape[Heads] == 0 &&
+         shape[Rows] != 0 && shape[Width] == queries[Width] &&
          queries[Heads] / shape[Heads] * queries[Rows] <= kMaxAttentionRows &&
          shape[Width] % unit.lanes == 0 && shape[Width] <= kMaxWidth;
 }
 
-void husk::lowerAttention(TorchOp op, ModuleOp kernels,
+void husk::lowerAttention(AttentionOp op, ModuleOp kernels,
                           const VectorUnit &unit) {
-  auto type = cast<husk::TensorType>(op.getResult(0).getType());
+  husk::TensorType type = op.getType();
   ArrayRef<int64_t> queries = type.getShape();
   std::string name =
       llvm::formatv("attend_{0}_{1}", type.getElementType(), queries[Width]);
@@ -74,8 +67,7 @@ void husk::lowerAttention(TorchOp op, ModuleOp kernels,
   auto getSize = [&](TensorValue tensor, int64_t dim) {
     return materializeSize(b, getShape(tensor)[dim], tensor, dim);
   };
-  TensorValue query = op.getTensor(Query), keys = op.getTensor(Keys),
-              mask = op.getTensor(Mask);
+  TensorValue query = op.getQuery(), keys = op.getKeys(), mask = op.getMask();
   int64_t heads = getShape(keys)[Heads];
   SmallVector<Value> scalars = {
       constant(heads), constant(queries[Heads] / heads),
@@ -87,8 +79,7 @@ void husk::lowerAttention(TorchOp op, ModuleOp kernels,
         size == 1
             ? 0
             : llvm::product_of(llvm::drop_begin(rows, dim + 1), int64_t(1))));
-  auto factor =
-      static_cast<float>(*getNumber(op, Factor, 1 / std::sqrt(queries[Width])));
+  auto factor = static_cast<float>(getScale(op).value_or(1));
   scalars.push_back(constant(llvm::bit_cast<int32_t>(factor)));
 
   Value result = AllocOp::create(b, type, ValueRange());
@@ -97,8 +88,7 @@ void husk::lowerAttention(TorchOp op, ModuleOp kernels,
       SymbolRefAttr::get(kernels.getSymNameAttr(),
                          FlatSymbolRefAttr::get(b.getContext(), name)),
       constant(queries[Batch] * heads), constant(1), scalars,
-      ValueRange{query, keys, op.getTensor(Values), mask ? mask : query},
-      result);
+      ValueRange{query, keys, op.getValues(), mask ? mask : query}, result);
   op->replaceAllUsesWith(ValueRange(result));
   op.erase();
 }

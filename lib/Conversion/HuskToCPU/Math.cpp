@@ -52,14 +52,15 @@ Expr husk::computeSqrt(KernelBuilder &b, Expr x) {
   return b.emit<LLVM::SqrtOp>(x);
 }
 
-/// `erfc(|x|)` to within 1.5e-7, by formula 7.1.26 of Abramowitz and Stegun.
-static Expr computeTail(KernelBuilder &b, Expr x) {
+/// To within 1.5e-7, by formula 7.1.26 of Abramowitz and Stegun.
+Expr husk::computeErfc(KernelBuilder &b, Expr x) {
   Expr size = (x.bitcast(b.getI32Type()) & INT32_MAX).bitcast(b.getF32Type());
   Expr t = x.like(1.0) / b.fma(size, x.like(0.3275911), x.like(1.0));
   Expr sum = x.like(1.061405429);
   for (double factor : {-1.453152027, 1.421413741, -0.284496736, 0.254829592})
     sum = b.fma(sum, t, x.like(factor));
-  return sum * t * computeExp(b, x * x * x.like(-1.0));
+  Expr tail = sum * t * computeExp(b, x * x * x.like(-1.0));
+  return b.select(x < x.like(0.0), x.like(2.0) - tail, tail);
 }
 
 Expr husk::computeActivation(KernelBuilder &b, Activation activation, Expr x) {
@@ -69,10 +70,8 @@ Expr husk::computeActivation(KernelBuilder &b, Activation activation, Expr x) {
     return b.select(x < zero, zero, x);
   case Activation::Silu:
     return x / (one + computeExp(b, x * x.like(-1.0)));
-  case Activation::Gelu: {
-    Expr tail = half * computeTail(b, x * x.like(1 / std::numbers::sqrt2));
-    return x * b.select(x < zero, tail, one - tail);
-  }
+  case Activation::Gelu:
+    return x * (half * computeErfc(b, x * x.like(-1 / std::numbers::sqrt2)));
   case Activation::GeluTanh:
     break;
   }

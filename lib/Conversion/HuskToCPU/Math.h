@@ -12,6 +12,7 @@ namespace husk {
 
 Expr computeExp(KernelBuilder &b, Expr x);
 Expr computeTanh(KernelBuilder &b, Expr x);
+Expr computeErfc(KernelBuilder &b, Expr x);
 Expr computeSqrt(KernelBuilder &b, Expr x);
 Expr computeActivation(KernelBuilder &b, Activation activation, Expr x);
 /// The greatest of a number of lanes that is a power of two, as a scalar.

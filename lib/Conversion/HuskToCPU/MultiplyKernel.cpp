@@ -24,13 +24,15 @@ class MultiplyKernel {
 public:
   MultiplyKernel(KernelBuilder &b, const KernelSpec &spec)
       : b(b), spec(spec), bandPanels(spec.getBandRows() / kPanelRows),
-        numRows(b.argument(2)), numOutputs(b.argument(3)),
-        begin(b.argument(0) * bandPanels),
-        end((b.argument(1) * bandPanels).min(numOutputs.ceilDiv(kPanelRows))),
-        epilogue(b.argument(5)), bias(b.argument(8)), output(b.argument(9)),
-        blocks(b, spec.layout, b.argument(4)),
-        scratch(b, spec, blocks, b.argument(6), numRows),
-        decoder(b, spec, blocks, b.argument(7)),
+        numRows(b.argument("rows")), numOutputs(b.argument("outputs")),
+        begin(b.argument("first") * bandPanels),
+        end((b.argument("end") * bandPanels)
+                .min(numOutputs.ceilDiv(kPanelRows))),
+        epilogue(b.argument("epilogue")), bias(b.argument("bias")),
+        output(b.argument("output")),
+        blocks(b, spec.layout, b.argument("columns")),
+        scratch(b, spec, blocks, b.argument("scratch"), numRows),
+        decoder(b, spec, blocks, b.argument("weight")),
         sums(b.allocate(kSweepRows * spec.getBandRows())),
         product(b, spec, decoder, scratch, sums, b.allocate(kStageWords)) {}
 
@@ -248,8 +250,10 @@ void husk::generateMultiplyKernel(ModuleOp module, StringRef name,
   Builder types(module);
   Type stored = KernelBuilder::getStorageType(spec.activation);
   KernelBuilder builder(
-      module, name, spec.unit, 6,
-      {types.getI32Type(), types.getI8Type(), stored,
-       spec.isIntegerProduct() ? types.getI32Type() : stored});
+      module, name, spec.unit, {"rows", "outputs", "columns", "epilogue"},
+      {{"scratch", types.getI32Type()},
+       {"weight", types.getI8Type()},
+       {"bias", stored},
+       {"output", spec.isIntegerProduct() ? types.getI32Type() : stored}});
   MultiplyKernel(builder, spec).generate();
 }

@@ -23,10 +23,11 @@ class PrepareKernel {
 public:
   PrepareKernel(KernelBuilder &b, const KernelSpec &spec)
       : b(b), spec(spec), i32(b.getI32Type()), f32(b.getF32Type()),
-        width(spec.layout.getBlockColumns()), numRows(b.argument(2)),
-        input(b.argument(4)), blocks(b, spec.layout, b.argument(3)),
-        decoder(b, spec, blocks, b.argument(5)),
-        scratch(b, spec, blocks, b.argument(6), numRows) {}
+        width(spec.layout.getBlockColumns()), numRows(b.argument("rows")),
+        input(b.argument("input")),
+        blocks(b, spec.layout, b.argument("columns")),
+        decoder(b, spec, blocks, b.argument("weight")),
+        scratch(b, spec, blocks, b.argument("scratch"), numRows) {}
 
   void generate();
 
@@ -200,7 +201,7 @@ Expr PrepareKernel::roundRow(function_ref<Expr(Expr)> getRecord) {
 }
 
 void PrepareKernel::generate() {
-  b.loop(b.argument(0), b.argument(1), 1, [&](Expr row) {
+  b.loop(b.argument("first"), b.argument("end"), 1, [&](Expr row) {
     Expr tileStart = scratch.getTileStart(row);
     Scratch::Tile tile = scratch.getTile(tileStart);
     auto getRecord = [&](Expr block) {
@@ -231,8 +232,10 @@ void PrepareKernel::generate() {
 void husk::generatePrepareKernel(ModuleOp module, StringRef name,
                                  const KernelSpec &spec) {
   Builder types(module);
-  KernelBuilder builder(module, name, spec.unit, 4,
-                        {KernelBuilder::getStorageType(spec.activation),
-                         types.getI8Type(), types.getI32Type()});
+  KernelBuilder builder(
+      module, name, spec.unit, {"rows", "columns"},
+      {{"input", KernelBuilder::getStorageType(spec.activation)},
+       {"weight", types.getI8Type()},
+       {"scratch", types.getI32Type()}});
   PrepareKernel(builder, spec).generate();
 }

@@ -30,17 +30,20 @@ static Expr decodeStep(KernelBuilder &b, Decoder &decoder,
 void husk::generateRowsKernel(ModuleOp module, StringRef name,
                               const KernelSpec &spec) {
   Builder types(module);
-  KernelBuilder b(module, name, spec.unit, 4,
-                  {types.getI64Type(), types.getI8Type(),
-                   KernelBuilder::getStorageType(spec.activation)});
+  KernelBuilder b(module, name, spec.unit, {"outputs", "columns"},
+                  {{"indices", types.getI64Type()},
+                   {"weight", types.getI8Type()},
+                   {"output", KernelBuilder::getStorageType(spec.activation)}});
   const PackedLayout &layout = spec.layout;
-  Expr zero = b.index(0), numRows = b.argument(2), output = b.argument(6);
-  Blocks blocks(b, layout, b.argument(3));
-  Decoder decoder(b, spec, blocks, b.argument(5));
+  Expr zero = b.index(0), numRows = b.argument("outputs"),
+       output = b.argument("output");
+  Blocks blocks(b, layout, b.argument("columns"));
+  Decoder decoder(b, spec, blocks, b.argument("weight"));
   Expr buffer = b.allocate(PackedLayout::kStepCodes);
 
-  b.loop(b.argument(0), b.argument(1), 1, [&](Expr position) {
-    Expr row = b.load(b.argument(4), position).convert(b.getIndexType());
+  b.loop(b.argument("first"), b.argument("end"), 1, [&](Expr position) {
+    Expr row =
+        b.load(b.argument("indices"), position).convert(b.getIndexType());
     row = b.select(row < zero, row + numRows, row).max(zero).min(numRows + -1);
     b.loop(zero, blocks.count, 1, [&](Expr block) {
       SmallVector<Strip> strips = decoder.getStrips(row / kPanelRows, block);

@@ -17,21 +17,22 @@ static constexpr int64_t kStagePanels = 8;
 
 void husk::generateTileKernel(ModuleOp module, StringRef name,
                               const KernelSpec &spec) {
-  KernelBuilder b(module, name, spec.unit, 4,
-                  {KernelBuilder::getStorageType(spec.activation),
-                   Float32Type::get(module.getContext())});
+  KernelBuilder b(module, name, spec.unit, {"rows", "outputs"},
+                  {{"input", KernelBuilder::getStorageType(spec.activation)},
+                   {"tiles", Float32Type::get(module.getContext())}});
   int64_t tileRows = TransposedTiling(spec.unit).tileRows;
-  Expr zero = b.index(0), numRows = b.argument(2), width = b.argument(3);
+  Expr zero = b.index(0), numRows = b.argument("rows"),
+       width = b.argument("outputs");
   Expr numPanels = width.ceilDiv(kPanelRows);
-  b.loop(b.argument(0), b.argument(1), 1, [&](Expr tile) {
+  b.loop(b.argument("first"), b.argument("end"), 1, [&](Expr tile) {
     b.loop(zero, b.index(tileRows), 1, [&](Expr own) {
       // The last tile repeats the last row, whose sums it does not store.
       Expr start = (tile * tileRows + own).min(numRows + -1) * width;
       b.loop(zero, numPanels, 1, [&](Expr panel) {
         Expr first = panel * kPanelRows;
-        Expr run =
-            b.load(b.argument(4), start + first, kPanelRows, width - first);
-        b.store(b.widen(run, spec.activation), b.argument(5),
+        Expr run = b.load(b.argument("input"), start + first, kPanelRows,
+                          width - first);
+        b.store(b.widen(run, spec.activation), b.argument("tiles"),
                 ((tile * numPanels + panel) * tileRows + own) * kPanelRows);
       });
     });
@@ -48,10 +49,11 @@ public:
   TransposedKernel(KernelBuilder &b, const KernelSpec &spec)
       : b(b), spec(spec), tileRows(TransposedTiling(spec.unit).tileRows),
         blockSteps(spec.layout.getBlockColumns() / kStepColumns),
-        numRows(b.argument(2)), numPanels(b.argument(3).ceilDiv(kPanelRows)),
-        tiles(b.argument(5)), output(b.argument(7)),
-        blocks(b, spec.layout, b.argument(4)),
-        decoder(b, spec, blocks, b.argument(6)),
+        numRows(b.argument("rows")),
+        numPanels(b.argument("outputs").ceilDiv(kPanelRows)),
+        tiles(b.argument("tiles")), output(b.argument("output")),
+        blocks(b, spec.layout, b.argument("columns")),
+        decoder(b, spec, blocks, b.argument("weight")),
         numSteps(blocks.count * blockSteps),
         stage(b.allocate(kStagePanels * kPanelRows * kTaskColumns)),
         sums(b.allocate(kTaskTiles * tileRows * kTaskColumns)) {}
@@ -180,7 +182,7 @@ void TransposedKernel::finish(Expr firstStep, Expr firstRow, Expr rows) {
 void TransposedKernel::generate() {
   Expr zero = b.index(0), tasksAcross = numSteps.ceilDiv(kTaskSteps);
   int64_t tileSums = tileRows * kTaskColumns;
-  b.loop(b.argument(0), b.argument(1), 1, [&](Expr task) {
+  b.loop(b.argument("first"), b.argument("end"), 1, [&](Expr task) {
     Expr firstTile = task / tasksAcross * kTaskTiles;
     Expr firstStep = (task - task / tasksAcross * tasksAcross) * kTaskSteps;
     Expr rows =
@@ -211,8 +213,10 @@ void TransposedKernel::generate() {
 void husk::generateTransposedKernel(ModuleOp module, StringRef name,
                                     const KernelSpec &spec) {
   Builder types(module);
-  KernelBuilder builder(module, name, spec.unit, 5,
-                        {types.getF32Type(), types.getI8Type(),
-                         KernelBuilder::getStorageType(spec.activation)});
+  KernelBuilder builder(
+      module, name, spec.unit, {"rows", "outputs", "columns"},
+      {{"tiles", types.getF32Type()},
+       {"weight", types.getI8Type()},
+       {"output", KernelBuilder::getStorageType(spec.activation)}});
   TransposedKernel(builder, spec).generate();
 }

@@ -15,9 +15,9 @@ using Layout = FragmentLayout;
 void generateDecodeKernel(gpu::GPUModuleOp module, StringRef name,
                           const KernelSpec &spec) {
   constexpr int64_t kBlockRows = kWarps * Layout::kStripRows;
-  DeviceBuilder b(module, name, /*numScalars=*/2, /*numBuffers=*/2);
-  Expr outputs = b.argument(0), tiles = b.argument(1);
-  Weight weight(b, spec.layout, b.argument(2), tiles);
+  DeviceBuilder b(module, name, {"outputs", "tiles"}, {"weight", "dense"});
+  Expr outputs = b.argument("outputs"), tiles = b.argument("tiles");
+  Weight weight(b, spec.layout, b.argument("weight"), tiles);
   Expr thread = b.getThread(), lane = thread & (Layout::kLanes - 1);
   Expr top = b.getBlock(Dimension::x) * kBlockRows,
        number = b.getBlock(Dimension::y);
@@ -50,7 +50,7 @@ void generateDecodeKernel(gpu::GPUModuleOp module, StringRef name,
 
   int64_t rowVectors = rowBytes / Layout::kVectorBytes;
   Expr offset = (thread & (rowVectors - 1)) * Layout::kVectorBytes;
-  Expr to = b.at(b.argument(3), number * rowBytes + offset);
+  Expr to = b.at(b.argument("dense"), number * rowBytes + offset);
   for (int64_t first = 0; first < kBlockRows;
        first += DeviceBuilder::kThreads / rowVectors) {
     Expr row = thread / rowVectors + first;
@@ -66,17 +66,19 @@ void generateDecodeKernel(gpu::GPUModuleOp module, StringRef name,
 /// choose among registers.
 void generateRowsKernel(gpu::GPUModuleOp module, StringRef name,
                         const KernelSpec &spec) {
-  DeviceBuilder b(module, name, /*numScalars=*/3, /*numBuffers=*/3);
-  Expr outputs = b.argument(0), columns = b.argument(1), tiles = b.argument(2);
-  Weight weight(b, spec.layout, b.argument(4), tiles);
+  DeviceBuilder b(module, name, {"outputs", "columns", "tiles"},
+                  {"indices", "weight", "output"});
+  Expr outputs = b.argument("outputs"), columns = b.argument("columns"),
+       tiles = b.argument("tiles");
+  Weight weight(b, spec.layout, b.argument("weight"), tiles);
   Expr position = b.getBlock(Dimension::x), quarter = b.getThread() & 3;
   Expr number = b.getBlock(Dimension::y) * kLookupTiles + (b.getThread() >> 2);
   int64_t bytes = getBytes(spec.activation);
 
   b.when(number < tiles, [&] {
-    Expr index =
-        b.load(b.at(b.argument(3), position, b.integer(8)), b.getI64Type())
-            .convert(b.getI32Type());
+    Expr index = b.load(b.at(b.argument("indices"), position, b.integer(8)),
+                        b.getI64Type())
+                     .convert(b.getI32Type());
     Expr row = b.select(index < 0, index + outputs, index)
                    .max(b.integer(0))
                    .min(outputs + -1);
@@ -84,7 +86,7 @@ void generateRowsKernel(gpu::GPUModuleOp module, StringRef name,
     Expr lane = (row & (Layout::kStripRows - Layout::kLaneRows)) + quarter;
     Tile tile(weight, weight.getTile(strip, number), lane,
               Tile::loadRowPlanes(weight, strip, lane));
-    Expr to = b.at(b.argument(5), position, columns * bytes);
+    Expr to = b.at(b.argument("output"), position, columns * bytes);
     Expr firstColumn = number * Layout::kTileColumns + quarter * 2;
 
     for (int64_t step = 0; step < Layout::kSteps; step += 2) {

@@ -12,11 +12,14 @@ static constexpr unsigned kGlobalSpace = 1, kSharedSpace = 3;
 static constexpr int64_t kCopyBytes = 16, kWarpSize = 32;
 
 DeviceBuilder::DeviceBuilder(gpu::GPUModuleOp module, StringRef name,
-                             unsigned numScalars, unsigned numBuffers)
+                             ArrayRef<StringRef> scalars,
+                             ArrayRef<StringRef> buffers)
     : ExprBuilder(module.getLoc(), module.getBody(), module.getBody()->end()) {
-  SmallVector<Type> types(numScalars, getI32Type());
-  types.append(numBuffers, getType<LLVM::LLVMPointerType>(kGlobalSpace));
+  SmallVector<Type> types(scalars.size(), getI32Type());
+  types.append(buffers.size(), getType<LLVM::LLVMPointerType>(kGlobalSpace));
   function = gpu::GPUFuncOp::create(*this, name, getFunctionType(types, {}));
+  for (StringRef own : llvm::concat<const StringRef>(scalars, buffers))
+    nameArgument(function.front(), own);
   function->setAttr(gpu::GPUDialect::getKernelFuncAttrName(), getUnitAttr());
   function.setKnownBlockSize(ArrayRef<int32_t>{kThreads, 1, 1});
   // Otherwise ptxas may spill a register or two to fit one more block.

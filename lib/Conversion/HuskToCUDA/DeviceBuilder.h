@@ -15,14 +15,12 @@ class DeviceBuilder : public ExprBuilder {
 public:
   static constexpr int64_t kThreads = 128;
 
-  /// Adds to `module` a kernel of `numScalars` integers, and then `numBuffers`
-  /// pointers to global memory.
+  /// Adds to `module` a kernel of the integers `scalars`, and then of
+  /// `buffers`, which are pointers to global memory.
   DeviceBuilder(mlir::gpu::GPUModuleOp module, llvm::StringRef name,
-                unsigned numScalars, unsigned numBuffers);
+                llvm::ArrayRef<llvm::StringRef> scalars,
+                llvm::ArrayRef<llvm::StringRef> buffers);
 
-  Expr argument(unsigned position) {
-    return wrap(function.getArgument(position));
-  }
   Expr integer(int64_t value) {
     return constant(getI32Type(), static_cast<double>(value));
   }

@@ -155,9 +155,9 @@ void HostFunction::decodeAndMultiply() {
   husk::TensorType type = input.getType().getDense(
       {ShapedType::kDynamic, outputs}, spec.getResult());
   finish("decode_and_multiply",
-         bias ? b.call("aten::addmm", {bias, operand, matrix}, type)
-              : b.call(isInteger ? "aten::_int_mm" : "aten::mm",
-                       {operand, matrix}, type));
+         bias ? b.call(aten::Addmm, {bias, operand, matrix}, type)
+              : b.call(isInteger ? aten::IntMm : aten::Mm, {operand, matrix},
+                       type));
 }
 
 void HostFunction::multiplyTransposed(Tier tier) {
@@ -166,9 +166,8 @@ void HostFunction::multiplyTransposed(Tier tier) {
                                     spec.activation);
   };
   if (!tier.tileRows)
-    return finish(
-        "decode_and_multiply_transposed",
-        b.call("aten::mm", {input, decode(columns)}, getType(columns)));
+    return finish("decode_and_multiply_transposed",
+                  b.call(aten::Mm, {input, decode(columns)}, getType(columns)));
 
   // The kernel copies whole vectors.
   spec.tileRows = tier.tileRows;
@@ -177,8 +176,7 @@ void HostFunction::multiplyTransposed(Tier tier) {
   TensorValue operand =
       width == outputs
           ? input
-          : b.call("aten::constant_pad_nd",
-                   {input, b.getI64ArrayAttr({0, width - outputs})},
+          : b.call(aten::Pad, {input, b.getI64ArrayAttr({0, width - outputs})},
                    getType(width));
   Value result = allocate(columns, spec.activation);
   mainKernel =

@@ -3,7 +3,7 @@
 
 #include "HostFunction.h"
 #include "husk/Conversion/Passes.h"
-#include "husk/Dialect/Husk/IR/FunctionBook.h"
+#include "husk/Dialect/Husk/IR/OutlinedFunctions.h"
 #include "husk/Target/CUDA/PTX.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -28,7 +28,7 @@ public:
   Lowering(ModuleOp module, gpu::GPUModuleOp kernels, int capability,
            const Tuning &tuning, bool isFrozen)
       : module(module), kernels(kernels), capability(capability),
-        tuning(tuning), isFrozen(isFrozen), book(module) {}
+        tuning(tuning), isFrozen(isFrozen), outlined(module) {}
 
   void lower(WeightUse use);
 
@@ -42,7 +42,7 @@ private:
   int capability;
   const Tuning &tuning;
   bool isFrozen;
-  FunctionBook book;
+  OutlinedFunctions outlined;
   SymbolTableCollection symbols;
 };
 
@@ -59,11 +59,12 @@ FlatSymbolRefAttr Lowering::getUnfused(PackOp pack, Type bias) {
   Operation *end = body.getTerminator();
   TorchBuilder b(function.getLoc(), end);
   auto product = cast<TensorValue>(end->getOperand(0));
-  end->setOperand(0, b.call(kAdd, {product, body.addArgument(bias, b.getLoc())},
+  end->setOperand(0, b.call(aten::Add,
+                            {product, body.addArgument(bias, b.getLoc())},
                             product.getType()));
   function.setType(
       b.getFunctionType(body.getArgumentTypes(), function.getResultTypes()));
-  return book.add(function);
+  return outlined.add(function);
 }
 
 /// The tiers that an input of `rows` rows can fall into.
@@ -103,7 +104,7 @@ void Lowering::lower(WeightUse use) {
   TensorValue input = use.getInput();
   husk::TensorType flat = input.getType().getView(flatShape);
   if (sizes.size() != 1)
-    input = b.callWithSizes("aten::reshape", input, flatSizes, flat);
+    input = b.callWithSizes(aten::Reshape, input, flatSizes, flat);
   SmallVector<Type> types = {flat, pack.getType()};
   TensorValue bias = product ? product.getBias() : TensorValue();
   if (bias)
@@ -125,7 +126,7 @@ void Lowering::lower(WeightUse use) {
       host.decodeAndMultiply();
     if (callees.empty())
       pack->setAttr(kKernelAttr, host.mainKernel);
-    callees.push_back(book.add(std::move(host.function)));
+    callees.push_back(outlined.add(std::move(host.function)));
     limits.push_back(tier.maxRows);
   }
   limits.pop_back();
@@ -140,7 +141,7 @@ void Lowering::lower(WeightUse use) {
              canDecode(spec, pack.getType().getRows())) {
     HostFunction host(kernels, use, spec, types);
     host.decodeAndMultiply();
-    unfused = book.add(std::move(host.function));
+    unfused = outlined.add(std::move(host.function));
     sources = {pack};
   }
 
@@ -155,7 +156,7 @@ void Lowering::lower(WeightUse use) {
       pack, bias, sources);
   if (sizes.size() != 1) {
     sizes.push_back(constant(width));
-    result = b.callWithSizes("aten::_unsafe_view", result, sizes, type);
+    result = b.callWithSizes(aten::UnsafeView, result, sizes, type);
   }
   op->getResult(0).replaceAllUsesWith(result);
   op->erase();
@@ -165,9 +166,9 @@ void Lowering::lower(WeightUse use) {
 /// from a trace on the CPU, or from the check on first use.
 static void widenIntegerProducts(ModuleOp module) {
   module.walk([](TorchOp op) {
-    if (op.getSchema() == "aten::_int_mm" && op.getTensor(0) &&
+    if (op.getSchema() == aten::IntMm && op.getTensor(0) &&
         isGPU(op.getTensor(0).getType().getDevice()))
-      op.setSchema("husk::int_mm");
+      op.setSchema(own::kIntMm);
   });
 }
 
@@ -184,6 +185,10 @@ struct ConvertHuskToCUDAPass final
       return signalPassFailure();
     }
     widenIntegerProducts(module);
+    module.walk([](AttentionOp op) {
+      if (op.getType().getDevice() != "cpu")
+        replaceByCall(op, own::kAttendInGroups);
+    });
     SmallVector<WeightUse> uses = findWeightUses(module, /*isOnGPU=*/true);
     if (uses.empty())
       return;

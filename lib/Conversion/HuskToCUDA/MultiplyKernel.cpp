@@ -65,16 +65,17 @@ private:
   const KernelSpec &spec;
   int64_t stageBytes = spec.getStageBytes(), ahead = spec.stages - 1;
   DeviceBuilder b;
-  Expr width = b.argument(2), tiles = b.argument(3), input = b.argument(5);
+  Expr width = b.argument("width"), tiles = b.argument("tiles"),
+       input = b.argument("input");
   Epilogue epilogue{b,
                     spec,
-                    b.argument(0),
-                    b.argument(1),
-                    b.argument(4),
-                    b.argument(7),
-                    b.argument(8),
-                    b.argument(9)};
-  Weight weight{b, spec.layout, b.argument(6), tiles};
+                    b.argument("rows"),
+                    b.argument("outputs"),
+                    b.argument("has_bias"),
+                    b.argument("bias"),
+                    b.argument("partial_sums"),
+                    b.argument("output")};
+  Weight weight{b, spec.layout, b.argument("weight"), tiles};
 
   Expr thread = b.getThread(), lane = thread & (Layout::kLanes - 1),
        warp = thread / Layout::kLanes;
@@ -90,7 +91,9 @@ private:
 
 MultiplyKernel::MultiplyKernel(gpu::GPUModuleOp module, StringRef name,
                                const KernelSpec &spec)
-    : spec(spec), b(module, name, /*numScalars=*/5, /*numBuffers=*/5) {
+    : spec(spec),
+      b(module, name, {"rows", "outputs", "width", "tiles", "has_bias"},
+        {"input", "weight", "bias", "partial_sums", "output"}) {
   b.setResidentBlocks(planResidentBlocks(spec));
 }
 
@@ -225,15 +228,16 @@ void generateMultiplyKernel(gpu::GPUModuleOp module, StringRef name,
 
 void generateReduceKernel(gpu::GPUModuleOp module, StringRef name,
                           const KernelSpec &spec) {
-  DeviceBuilder b(module, name, /*numScalars=*/4, /*numBuffers=*/3);
+  DeviceBuilder b(module, name, {"rows", "outputs", "splits", "has_bias"},
+                  {"partial_sums", "bias", "output"});
   Epilogue epilogue{b,
                     spec,
-                    b.argument(0),
-                    b.argument(1),
-                    b.argument(3),
-                    b.argument(5),
-                    b.argument(4),
-                    b.argument(6)};
+                    b.argument("rows"),
+                    b.argument("outputs"),
+                    b.argument("has_bias"),
+                    b.argument("bias"),
+                    b.argument("partial_sums"),
+                    b.argument("output")};
   Expr row = b.getBlock(Dimension::x);
   Expr column =
       b.getBlock(Dimension::y) * DeviceBuilder::kThreads + b.getThread();
@@ -247,7 +251,7 @@ void generateReduceKernel(gpu::GPUModuleOp module, StringRef name,
       return Exprs{sums[0] + b.load(epilogue.getPartial(split, row, column),
                                     spec.getSum())};
     };
-    Exprs sums = b.loop(b.integer(0), b.argument(2), 1,
+    Exprs sums = b.loop(b.integer(0), b.argument("splits"), 1,
                         {b.constant(spec.getSum(), 0)}, add);
     epilogue.store(sums[0], row, column);
   });

@@ -12,14 +12,15 @@ static_assert(DeviceBuilder::kThreads == FragmentLayout::kTileColumns);
 
 static void generate(gpu::GPUModuleOp module, StringRef name,
                      const KernelSpec &spec, Type result) {
-  DeviceBuilder b(module, name, /*numScalars=*/2, /*numBuffers=*/3);
-  Expr columns = b.argument(0), tiles = b.argument(1);
+  DeviceBuilder b(module, name, {"columns", "tiles"},
+                  {"input", "weight", "prepared"});
+  Expr columns = b.argument("columns"), tiles = b.argument("tiles");
   Expr row = b.getBlock(Dimension::x);
   Expr stored =
       b.getBlock(Dimension::y) * FragmentLayout::kTileColumns + b.getThread();
   int64_t inBytes = getBytes(spec.activation), outBytes = getBytes(result);
-  Expr from = b.at(b.argument(2), row, columns * inBytes);
-  Expr to = b.at(b.at(b.argument(4), row,
+  Expr from = b.at(b.argument("input"), row, columns * inBytes);
+  Expr to = b.at(b.at(b.argument("prepared"), row,
                       tiles * (FragmentLayout::kTileColumns * outBytes)),
                  stored * outBytes);
 
@@ -29,7 +30,7 @@ static void generate(gpu::GPUModuleOp module, StringRef name,
       value = value.convert(b.getF32Type()) * factor;
     b.store(value.convert(result), to);
   };
-  Weight(b, spec.layout, b.argument(3), tiles)
+  Weight(b, spec.layout, b.argument("weight"), tiles)
       .findSource(stored, columns, copy,
                   [&] { b.store(b.constant(result, 0), to); });
 }

@@ -24,7 +24,9 @@ class TransposedKernel {
 public:
   TransposedKernel(gpu::GPUModuleOp module, StringRef name,
                    const KernelSpec &spec)
-      : spec(spec), b(module, name, /*numScalars=*/5, /*numBuffers=*/3) {}
+      : spec(spec),
+        b(module, name, {"rows", "outputs", "columns", "width", "tiles"},
+          {"input", "weight", "output"}) {}
   void generate();
 
 private:
@@ -39,9 +41,9 @@ private:
   const KernelSpec &spec;
   DeviceBuilder b;
   int64_t bytes = getBytes(spec.activation), rowBytes = kSide * bytes;
-  Expr rows = b.argument(0), inputs = b.argument(1), columns = b.argument(2),
-       width = b.argument(3);
-  Weight weight{b, spec.layout, b.argument(6), b.argument(4)};
+  Expr rows = b.argument("rows"), inputs = b.argument("outputs"),
+       columns = b.argument("columns"), width = b.argument("width");
+  Weight weight{b, spec.layout, b.argument("weight"), b.argument("tiles")};
 
   Expr thread = b.getThread(), lane = thread & (Layout::kLanes - 1),
        warp = thread / Layout::kLanes;
@@ -67,7 +69,7 @@ void TransposedKernel::fetchInput(Expr first) {
   Expr own = (thread & (rowVectors - 1)) * (kVectorBytes / bytes);
   for (int64_t top = 0; top < spec.tileRows; top += kSide / rowVectors) {
     Expr row = thread / rowVectors + top;
-    Expr from = b.at(b.argument(5), firstRow + row, width * bytes);
+    Expr from = b.at(b.argument("input"), firstRow + row, width * bytes);
     b.copyAsync(locate(tile, row, own), b.at(from, (first + own) * bytes),
                 (first + own < width) & (firstRow + row < rows));
   }
@@ -144,7 +146,8 @@ void TransposedKernel::store(Expr column,
       b.when(row < rows, [&] {
         b.store(
             (factor ? sum.first * factor : sum.first).convert(spec.activation),
-            b.at(b.at(b.argument(7), row, columns * bytes), source * bytes));
+            b.at(b.at(b.argument("output"), row, columns * bytes),
+                 source * bytes));
       });
     }
   };

@@ -1,13 +1,19 @@
 add_husk_library(HuskDialect
   IR/BoundaryOps.cpp
+  IR/Canonicalization.cpp
   IR/ClassOps.cpp
+  IR/DiscardableAttrs.cpp
+  IR/Formulas.cpp
+  IR/FusedOps.cpp
   IR/GradientOps.cpp
   IR/HuskAttrs.cpp
   IR/HuskDialect.cpp
   IR/HuskTypes.cpp
   IR/KernelOps.cpp
   IR/Lookup.cpp
+  IR/MapOp.cpp
   IR/ObjectOps.cpp
+  IR/Operators.cpp
   IR/TensorAttributes.cpp
   IR/TensorOps.cpp
   IR/TorchBuilder.cpp)

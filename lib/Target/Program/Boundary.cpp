@@ -137,8 +137,7 @@ static StringRef findCaptureObstacle(func::FuncOp entry,
     auto call = dyn_cast<TorchOp>(op);
     if (isa<AssumeValueOp, ItemOp>(op))
       return "it reads the value of a tensor into Python";
-    if (call && (call.getOperatorName().starts_with("aten::resize") ||
-                 call.getOperatorName() == "aten::set_"))
+    if (call && call.is(Operator::Resizes))
       return "it resizes a tensor";
     if ((call && call.getGrad()) || entry->hasAttr(kSavedAttr))
       return "it records gradients";

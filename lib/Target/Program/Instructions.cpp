@@ -67,6 +67,7 @@ static json::Value writeConstant(Attribute constant) {
             {"complex", {getBits(parts[0]), getBits(parts[1])}}};
       })
       .Case([](StringAttr text) { return serializeText(text); })
+      .Case([](DeviceAttr device) { return serializeText(device.getText()); })
       .Case([](TypeAttr type) -> json::Value {
         if (isa<NoneType>(type.getValue()))
           return nullptr;

@@ -75,8 +75,10 @@ def constant(value: object) -> str:
             return real(value) + " : f64"
         case complex():
             return f"array<f64: {real(value.real)}, {real(value.imag)}>"
-        case str() | torch.device():
-            return string(str(value))
+        case str():
+            return string(value)
+        case torch.device():
+            return f"#husk.device<{string(str(value))}>"
         case torch.dtype():
             return dtype(value)
         case torch.layout() | torch.memory_format() if value in ENUMS:

@@ -2,16 +2,31 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "husk/Dialect/Husk/Analysis/Aliasing.h"
+#include "mlir/Interfaces/ControlFlowInterfaces.h"
 
 using namespace mlir;
 using namespace husk;
 
+SmallVector<TorchOp> husk::listCalls(Block &block) {
+  SmallVector<TorchOp> calls;
+  block.walk([&](TorchOp op) { calls.push_back(op); });
+  return calls;
+}
+
 Aliasing::Aliasing(Block &block) {
-  for (TorchOp op : block.getOps<TorchOp>())
+  SmallVector<TorchOp> calls = listCalls(block);
+  for (TorchOp op : calls)
     for (int64_t number : op.getAliases())
       for (Value result : op.getResults())
         addAlias(result, op.getOperand(number));
-  for (TorchOp op : block.getOps<TorchOp>())
+  block.walk([&](RegionBranchOpInterface op) {
+    RegionBranchSuccessorMapping flow;
+    op.getSuccessorOperandInputMapping(flow);
+    for (auto &[operand, receivers] : flow)
+      for (Value receiver : receivers)
+        addAlias(receiver, operand->get());
+  });
+  for (TorchOp op : calls)
     for (int64_t number : op.getWrites())
       writers[getStorage(op.getOperand(number))].push_back(op);
 }
@@ -38,7 +53,8 @@ SmallVector<Value> Aliasing::getAliases(Value value) const {
 bool Aliasing::isExternal(Value value) const {
   return llvm::any_of(getAliases(value), [](Value alias) {
     return !isa_and_present<TorchOp, DequantMatmulOp, DequantRowsOp, AllocOp,
-                            CheckedCallOp, MapOp>(alias.getDefiningOp());
+                            CheckedCallOp, MapOp, AttentionOp>(
+        alias.getDefiningOp());
   });
 }
 
@@ -47,9 +63,7 @@ bool Aliasing::isPrivate(Value value) const {
     auto call = dyn_cast<TorchOp>(user);
     if (!call)
       return user->hasTrait<OpTrait::IsTerminator>();
-    return call.getGrad() || !call.isKnown() ||
-           llvm::is_contained<StringRef>({"aten::set_data", "aten::set_"},
-                                         call.getOperatorName());
+    return call.getGrad() || !call.isKnown() || call.is(Operator::Rebinds);
   };
   return !isExternal(value) && getWriters(value).empty() &&
          llvm::none_of(getAliases(value), [&](Value alias) {
@@ -62,9 +76,30 @@ ArrayRef<TorchOp> Aliasing::getWriters(Value value) const {
   return found == writers.end() ? ArrayRef<TorchOp>() : found->second;
 }
 
+static bool hasCall(Operation *op, function_ref<bool(TorchOp)> matches) {
+  return !isa<MapOp>(op) && op->walk([&](TorchOp call) {
+                                return matches(call) ? WalkResult::interrupt()
+                                                     : WalkResult::advance();
+                              }).wasInterrupted();
+}
+
+static bool writes(TorchOp call) { return !call.getWrites().empty(); }
+
+bool husk::mayChangeTensors(Operation *op) {
+  return hasCall(op,
+                 [](TorchOp call) { return writes(call) || !call.isKnown(); });
+}
+
 bool husk::isWrittenBetween(Operation *from, Operation *to) {
+  if (from->getBlock() != to->getBlock())
+    return true;
   for (Operation *op = from; op != to; op = op->getNextNode())
-    if (auto call = dyn_cast<TorchOp>(op); call && !call.getWrites().empty())
+    if (hasCall(op, writes))
       return true;
   return false;
+}
+
+bool husk::comesBefore(Operation *a, Operation *b) {
+  Operation *around = a->getBlock()->findAncestorOpInBlock(*b);
+  return around && a->isBeforeInBlock(around);
 }

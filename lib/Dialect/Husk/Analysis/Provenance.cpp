@@ -6,13 +6,6 @@
 using namespace mlir;
 using namespace husk;
 
-bool husk::isMatrixProduct(TorchOp op) {
-  return llvm::is_contained<StringRef>({"aten::mm", "aten::addmm", "aten::bmm",
-                                        "aten::baddbmm", "aten::mv",
-                                        "aten::addmv", "aten::_int_mm"},
-                                       op.getSchema());
-}
-
 void Origin::join(const Origin &other) {
   if (other.codeBits > codeBits) {
     codes = other.codes;
@@ -77,10 +70,10 @@ Provenance::Provenance(func::FuncOp function, const Aliasing &aliasing)
   for (BlockArgument argument : function.getArguments())
     computed[argument] = describeArgument(function, argument);
 
-  for (TorchOp op : function.getOps<TorchOp>()) {
+  for (TorchOp op : listCalls(function.front())) {
     Origin origin;
     origin.varies = op.getOrdered();
-    origin.usesActivation = isMatrixProduct(op);
+    origin.usesActivation = op.is(Operator::Primitive);
     int64_t total = 0;
     for (Value operand : op.getOperands()) {
       origin.join(get(operand));
@@ -89,7 +82,7 @@ Provenance::Provenance(func::FuncOp function, const Aliasing &aliasing)
     for (husk::TensorType type :
          llvm::map_range(op.getResultTypes(), llvm::CastTo<husk::TensorType>))
       origin.varies |= !type.hasStaticShape();
-    if (op.getSchema() == "aten::cat" || op.getSchema() == "aten::stack")
+    if (op.getSchema() == aten::Cat || op.getSchema() == aten::Stack)
       origin.information = total;
     for (Value result : op.getResults()) {
       Origin &own = computed[result] = origin;
@@ -100,7 +93,7 @@ Provenance::Provenance(func::FuncOp function, const Aliasing &aliasing)
     for (int64_t number : op.getWrites()) {
       // Pieces that are copied into a tensor add up.
       Origin &stored = written[aliasing.getStorage(op.getOperand(number))];
-      if (op.getSchema() == "aten::copy_" && op.getTensor(1))
+      if (op.getSchema() == aten::CopyTo && op.getTensor(1))
         origin.information =
             stored.information + get(op.getTensor(1)).information;
       stored.join(origin);

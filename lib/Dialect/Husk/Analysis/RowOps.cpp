@@ -1,48 +1,11 @@
-// The operators that the body of a `husk.map` may have.
+// The operators that can become a part of a `husk.map`.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "husk/Dialect/Husk/Analysis/RowOps.h"
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
-#include "llvm/ADT/StringSwitch.h"
 
 using namespace mlir;
 using namespace husk;
-
-std::optional<Activation> husk::getActivation(TorchOp op) {
-  using enum Activation;
-  if (op.getSchema() == "aten::gelu")
-    return op.getArgument(1) ==
-                   OpFoldResult(StringAttr::get(op.getContext(), "tanh"))
-               ? GeluTanh
-               : Gelu;
-  return llvm::StringSwitch<std::optional<Activation>>(op.getSchema())
-      .Case("aten::relu", Relu)
-      .Case("aten::silu", Silu)
-      .Default(std::nullopt);
-}
-
-std::optional<RowOp> husk::findRowOpKind(TorchOp op) {
-  using enum RowOp;
-  if (getActivation(op))
-    return Activate;
-  return llvm::StringSwitch<std::optional<RowOp>>(op.getSchema())
-      .Cases({"aten::add.Tensor", "aten::add.Scalar"}, Add)
-      .Cases({"aten::sub.Tensor", "aten::sub.Scalar"}, Sub)
-      .Cases({"aten::mul.Tensor", "aten::mul.Scalar"}, Mul)
-      .Cases({"aten::div.Tensor", "aten::div.Scalar"}, Div)
-      .Case("aten::pow.Tensor_Scalar", Pow)
-      .Cases({"aten::_to_copy", "aten::clone"}, Copy)
-      .Case("aten::neg", Neg)
-      .Case("aten::sqrt", Sqrt)
-      .Case("aten::rsqrt", Rsqrt)
-      .Case("aten::exp", Exp)
-      .Case("aten::tanh", Tanh)
-      .Case("aten::sigmoid", Sigmoid)
-      .Case("aten::sum.dim_IntList", Sum)
-      .Case("aten::mean.dim", Mean)
-      .Case("aten::cat", Cat)
-      .Default(std::nullopt);
-}
 
 /// Floats on the CPU, in rows of a known width whose elements are adjacent.
 static bool hasPlainRows(Value value) {
@@ -52,39 +15,64 @@ static bool hasPlainRows(Value value) {
          (getWidth(value) == 1 || type.computeStrides().back() == 1);
 }
 
-std::optional<RowOp> husk::classifyRowOp(TorchOp op) {
-  std::optional<RowOp> kind = findRowOpKind(op);
-  if (!kind || op.getGrad() || op.getRaw() || op.getOrdered() ||
-      op.getConstant() || op.getNumResults() != 1 || op.getNumOperands() == 0 ||
-      !op.getAliases().empty() || !hasPlainRows(op.getResult(0)) ||
+/// Whether the argument at `position` is the last dimension, or a list of it.
+static bool isLastDim(TorchOp op, unsigned position, int64_t rank) {
+  SmallVector<OpFoldResult> dims = op.getList(position);
+  auto dim = dims.size() == 1 ? dyn_cast_if_present<IntegerAttr>(
+                                    dyn_cast_if_present<Attribute>(dims[0]))
+                              : IntegerAttr();
+  return dim && (dim.getInt() == -1 || dim.getInt() == rank - 1);
+}
+
+bool husk::isRowOp(TorchOp op) {
+  using enum Meaning;
+  if (op.getGrad() || op.getRaw() || op.getOrdered() || op.getConstant() ||
+      op.getNumResults() == 0 || !op.getResults().drop_front().use_empty() ||
+      op.getNumOperands() == 0 || !op.getAliases().empty() ||
+      !hasPlainRows(op.getResult(0)) ||
       !llvm::all_of(op.getOperands(), hasPlainRows))
-    return std::nullopt;
-  auto type = cast<husk::TensorType>(op.getResult(0).getType());
-  auto getConstant = [&](unsigned position) {
-    return dyn_cast_if_present<Attribute>(op.getArgument(position));
-  };
-  auto isLast = [&](Attribute dim) {
-    auto number = dyn_cast_if_present<IntegerAttr>(dim);
-    return number &&
-           (number.getInt() == -1 || number.getInt() == type.getRank() - 1);
-  };
+    return false;
+  int64_t rank = std::ssize(getShape(op.getResult(0)));
   auto isOperand = [&](unsigned position) {
     return op.getTensor(position) || getNumber(op, position);
   };
-
-  bool fits = static_cast<bool>(op.getTensor(0));
-  if (*kind <= RowOp::Div) {
-    fits = isOperand(0) && isOperand(1) && getNumber(op, 2, 1) == 1;
-  } else if (kind == RowOp::Pow) {
-    fits &= getNumber(op, 1) == 2 || getNumber(op, 1) == 3;
-  } else if (kind == RowOp::Sum || kind == RowOp::Mean) {
-    auto dims = dyn_cast_if_present<ArrayAttr>(getConstant(1));
-    fits &= dims && dims.size() == 1 && isLast(dims[0]) &&
-            getNumber(op, 2) == 1 && !op.getArgument(3);
-  } else if (kind == RowOp::Cat) {
-    fits = isLast(getConstant(1));
+  switch (op.getMeaning()) {
+  case Add:
+  case Sub:
+  case Rsub:
+  case Mul:
+    return isOperand(0) && isOperand(1) && getNumber(op, 2, 1) == 1;
+  case Div:
+    return isOperand(0) && isOperand(1) && !op.getArgument(2);
+  case Pow:
+    return op.getTensor(0) && (getNumber(op, 1) == 2 || getNumber(op, 1) == 3);
+  case Convert:
+  case Neg:
+  case Abs:
+  case Sqrt:
+  case Rsqrt:
+  case Reciprocal:
+  case Exp:
+  case Tanh:
+  case Sigmoid:
+  case Relu:
+  case Silu:
+  case Gelu:
+    return static_cast<bool>(op.getTensor(0));
+  case Sum:
+  case Mean:
+  case Max:
+    return op.getTensor(0) && isLastDim(op, 1, rank) && getNumber(op, 2) == 1 &&
+           !op.getArgument(3);
+  case Softmax:
+    return op.getTensor(0) && isLastDim(op, 1, rank);
+  case LayerNorm:
+    return op.getTensor(0) && op.getList(1).size() == 1 && getNumber(op, 4);
+  case Cat:
+    return isLastDim(op, 1, rank);
+  default:
+    return false;
   }
-  return fits ? kind : std::nullopt;
 }
 
 std::optional<SmallVector<int64_t>> husk::findDimOrder(husk::TensorType type) {
@@ -99,8 +87,9 @@ std::optional<SmallVector<int64_t>> husk::findDimOrder(husk::TensorType type) {
            : ShapedType::isDynamic(strides[dim]) ? INT64_MAX - 1
                                                  : strides[dim];
   };
-  llvm::stable_sort(
-      order, [&](int64_t a, int64_t b) { return getKey(a) > getKey(b); });
+  llvm::sort(order, [&](int64_t a, int64_t b) {
+    return std::pair(getKey(b), a) < std::pair(getKey(a), b);
+  });
   int64_t expected = 1, unknown = 0;
   for (int64_t dim : llvm::reverse(order)) {
     if (shape[dim] == 1)

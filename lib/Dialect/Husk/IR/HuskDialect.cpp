@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "husk/Dialect/Husk/IR/HuskOps.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/Builders.h"
 
 using namespace mlir;
@@ -113,4 +114,9 @@ void HuskDialect::initialize() {
 #define GET_OP_LIST
 #include "husk/Dialect/Husk/IR/HuskOps.cpp.inc"
       >();
+}
+
+Operation *HuskDialect::materializeConstant(OpBuilder &builder, Attribute value,
+                                            Type type, Location loc) {
+  return arith::ConstantOp::materialize(builder, value, type, loc);
 }

@@ -40,50 +40,13 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
   return verifyCallee(*this, symbols, getKernel(), getNumOperands(), "kernel");
 }
 
-/// Checks that the runtime can find each of `views` within its input.
-static LogicalResult verifyViews(Operation *op, ValueRange inputs,
-                                 ArrayRef<int64_t> offsets, TypeRange views) {
-  if (offsets.size() != inputs.size() || views.size() != inputs.size())
-    return op->emitOpError("needs an offset and a view for each input");
-  for (auto [input, offset, type] : llvm::zip(inputs, offsets, views)) {
-    auto base = cast<husk::TensorType>(input.getType());
-    auto view = dyn_cast<husk::TensorType>(type);
-    if (!view || view.getElementType() != base.getElementType())
-      return op->emitOpError("can't view ") << base << " as " << type;
-    if (offset == -1)
-      continue;
-    SmallVector<int64_t> strides = view.computeStrides();
-    bool fits = offset >= 0 && base.hasStaticShape() && view.hasStaticShape() &&
-                llvm::all_of(strides, [](int64_t step) { return step >= 0; });
-    int64_t last = offset;
-    for (auto [size, stride] : llvm::zip(view.getShape(), strides))
-      last += fits ? (size - 1) * stride : 0;
-    if (!fits || last >= base.getNumElements())
-      return op->emitOpError("can't find ")
-             << view << " at " << offset << " in " << base;
-  }
-  return success();
-}
-
-LogicalResult MapOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  if (failed(verifyCallee(*this, symbols, getBodyAttr(), getNumOperands(),
-                          "function")))
-    return failure();
-  auto body = symbols.lookupNearestSymbolFrom<FunctionOpInterface>(
-      *this, getBodyAttr());
-  if (body.getResultTypes() != ArrayRef<Type>(getType()))
-    return emitOpError("needs a body that gives ") << getType();
-  return verifyViews(*this, getInputs(), getOffsets(), body.getArgumentTypes());
-}
-
 LogicalResult MapLaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
   size_t leading = getOutput().getType().getRank() - 1;
   if (failed(verifyCallee(*this, symbols, getKernel(),
                           2 + leading + getNumOperands() * (leading + 1),
                           "kernel")))
     return failure();
-  return verifyViews(*this, getInputs(), getOffsets(),
-                     llvm::to_vector(getViews().getAsValueRange<TypeAttr>()));
+  return verifyViews(*this, getInputs(), getOffsets(), getViews());
 }
 
 LogicalResult LaunchOp::verify() {

@@ -37,13 +37,13 @@ static constexpr bool kReadOnly = false, kWritable = true;
 
 // test/python/test_object_model.py compares this with the installed torch.
 static constexpr TensorAttribute kAttributes[] = {
-    {"T", kReadOnly, "aten::numpy_T"},
-    {"H", kReadOnly, "aten::matrix_H"},
-    {"mT", kReadOnly, "aten::mT"},
-    {"mH", kReadOnly, "aten::mH"},
-    {"data", kWritable, "aten::detach"},
-    {"real", kWritable, "aten::real"},
-    {"imag", kWritable, "aten::imag"},
+    {"T", kReadOnly, aten::NumpyT},
+    {"H", kReadOnly, aten::MatrixH},
+    {"mT", kReadOnly, aten::MT},
+    {"mH", kReadOnly, aten::MH},
+    {"data", kWritable, aten::Detach},
+    {"real", kWritable, aten::Real},
+    {"imag", kWritable, aten::Imag},
 
     {"shape", kReadOnly, "", spellShape},
     {"ndim", kReadOnly, "", spellRank},

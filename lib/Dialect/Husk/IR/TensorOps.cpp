@@ -1,9 +1,7 @@
 // Verifiers, effects and accessors of the ops on plain tensors.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
-#include "Verification.h"
-#include "mlir/IR/TypeUtilities.h"
-#include "mlir/Interfaces/FunctionInterfaces.h"
+#include "husk/Dialect/Husk/IR/HuskOps.h"
 
 using namespace mlir;
 using namespace husk;
@@ -17,6 +15,11 @@ static size_t countOperands(ArrayRef<Attribute> arguments) {
   return count;
 }
 
+static bool isNone(Attribute argument) {
+  auto type = dyn_cast<TypeAttr>(argument);
+  return type && isa<NoneType>(type.getValue());
+}
+
 OpFoldResult TorchOp::getArgument(unsigned position) {
   ArrayRef<Attribute> arguments = getArguments().getValue();
   if (position >= arguments.size())
@@ -24,8 +27,21 @@ OpFoldResult TorchOp::getArgument(unsigned position) {
   Attribute argument = arguments[position];
   if (isa<OperandAttr>(argument))
     return getOperand(countOperands(arguments.take_front(position)));
-  auto type = dyn_cast<TypeAttr>(argument);
-  return type && isa<NoneType>(type.getValue()) ? OpFoldResult() : argument;
+  return isNone(argument) ? OpFoldResult() : argument;
+}
+
+SmallVector<OpFoldResult> TorchOp::getList(unsigned position) {
+  OpFoldResult argument = getArgument(position);
+  auto list =
+      dyn_cast_if_present<ArrayAttr>(dyn_cast_if_present<Attribute>(argument));
+  if (!list)
+    return SmallVector<OpFoldResult>(argument ? 1 : 0, argument);
+  size_t next = countOperands(getArguments().getValue().take_front(position));
+  return llvm::map_to_vector(list, [&](Attribute element) -> OpFoldResult {
+    if (isa<OperandAttr>(element))
+      return getOperand(next++);
+    return isNone(element) ? OpFoldResult() : element;
+  });
 }
 
 TensorValue TorchOp::getTensor(unsigned position) {
@@ -44,11 +60,7 @@ bool TorchOp::checksValues() {
     TensorValue divisor = getTensor(1);
     return divisor && divisor.getType().getElementType().isInteger();
   }
-  return llvm::any_of(std::array{"index", "embedding", "gather", "scatter",
-                                 "take", "put", "loss", "entropy", "unpool",
-                                 "bincount", "histc", "repeat_interleave",
-                                 "linalg", "cholesky"},
-                      [&](StringRef part) { return name.contains(part); });
+  return mayRefuseValues(name);
 }
 
 static bool isValidArgument(Attribute argument) {
@@ -58,7 +70,8 @@ static bool isValidArgument(Attribute argument) {
     return complex.size() == 2;
   if (auto integer = dyn_cast<IntegerAttr>(argument))
     return isa<BoolAttr>(integer) || integer.getType().isSignlessInteger(64);
-  return isa<OperandAttr, FloatAttr, StringAttr, TypeAttr>(argument);
+  return isa<OperandAttr, FloatAttr, StringAttr, TypeAttr, DeviceAttr>(
+      argument);
 }
 
 LogicalResult TorchOp::verify() {
@@ -113,120 +126,5 @@ LogicalResult ExtentOp::verify() {
   if (getDim() >= static_cast<uint64_t>(rank))
     return emitOpError("reads dimension ")
            << getDimAttr().getInt() << " of a tensor of rank " << rank;
-  return success();
-}
-
-void PackOp::getEffects(
-    SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
-  // Like a guard, it can make the program stop.
-  if (getObstacle())
-    effects.emplace_back(MemoryEffects::Write::get());
-}
-
-LogicalResult PackOp::verify() {
-  if (getObstacle() && (getLayout() || !use_empty()))
-    return emitOpError("has an obstacle, so it can have no layout and no use");
-  llvm::SmallDenseSet<StringRef> seen;
-  for (StringRef name : getPlanes().getAsValueRange<StringAttr>())
-    if (!llvm::is_contained(kPlaneNames, std::string_view(name)) ||
-        !seen.insert(name).second)
-      return emitOpError("may list each of \"scale\", \"zero\" and \"offset\" "
-                         "once, but lists ")
-             << getPlanes();
-  return success();
-}
-
-LogicalResult PackOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  auto recipe = cast_if_present<FunctionOpInterface>(
-      lookupOrComplain<FunctionOpInterface>(*this, symbols, getRecipeAttr(),
-                                            "a function"));
-  if (!recipe ||
-      (getUnfused() && !lookupOrComplain<FunctionOpInterface>(
-                           *this, symbols, getUnfusedAttr(), "a function")))
-    return failure();
-  if (TypeRange(recipe.getArgumentTypes()) != getSources().getTypes())
-    return emitOpError("has sources that its recipe does not take");
-  if (recipe.getNumResults() != getPlanes().size() + 1)
-    return emitOpError("needs a recipe that returns the codes and ")
-           << getPlanes().size() << " planes";
-  int64_t size = getType().getRows() * getType().getColumns();
-  for (Type type : recipe.getResultTypes()) {
-    auto tensor = dyn_cast<husk::TensorType>(type);
-    if (!tensor || !tensor.hasStaticShape() || tensor.getNumElements() != size)
-      return emitOpError("needs tensors of ")
-             << size << " elements from its recipe, but gets " << type;
-  }
-  return success();
-}
-
-/// Checks that the result of `op` is contiguous, with this shape and type, and
-/// that all is on the weight's device.
-static LogicalResult verifyResult(Operation *op, ArrayRef<int64_t> shape,
-                                  Type element) {
-  auto type = cast<husk::TensorType>(op->getResult(0).getType());
-  StringRef device = cast<PackedType>(op->getOperand(1).getType()).getDevice();
-  if (failed(verifyCompatibleShape(shape, type.getShape())) ||
-      type != husk::TensorType::get(type.getShape(), element, device))
-    return op->emitOpError("must give ")
-           << husk::TensorType::get(shape, element, device) << ", not " << type;
-  for (Type operand : op->getOperandTypes())
-    if (auto tensor = dyn_cast<husk::TensorType>(operand);
-        tensor && tensor.getDevice() != device)
-      return op->emitOpError("has its weight on ")
-             << device << ", but an operand on " << tensor.getDevice();
-  return success();
-}
-
-LogicalResult DequantRowsOp::verify() {
-  husk::TensorType indices = getIndices().getType();
-  if (!indices.getElementType().isSignlessInteger(64))
-    return emitOpError("takes i64 indices, not ") << indices.getElementType();
-  Type element = getType().getElementType();
-  if (!isActivationType(element))
-    return emitOpError("gives f32, bf16 or f16, not ") << element;
-  SmallVector<int64_t> shape(indices.getShape());
-  shape.push_back(getWeight().getType().getColumns());
-  return verifyResult(*this, shape, element);
-}
-
-LogicalResult DequantMatmulOp::verify() {
-  husk::TensorType input = getInput().getType();
-  PackedType weight = getWeight().getType();
-  Type element = input.getElementType();
-  if (element.isSignlessInteger(8)) {
-    auto pack = getWeight().getDefiningOp<PackOp>();
-    if (getBias() || (pack && !pack.getPlanes().empty()))
-      return emitOpError("takes neither a bias nor planes with an i8 input");
-    element = IntegerType::get(getContext(), 32);
-  } else if (!isActivationType(element)) {
-    return emitOpError("takes f32, bf16, f16 or i8 activations, not ")
-           << element;
-  }
-  int64_t inputs = weight.getColumns(), outputs = weight.getRows();
-  if (getTransposed()) {
-    if (getBias() || getActivation() || element.isInteger())
-      return emitOpError("is transposed, and so takes floats, and neither a "
-                         "bias nor an activation");
-    std::swap(inputs, outputs);
-  }
-  if (input.getRank() == 0 ||
-      failed(verifyCompatibleDims({input.getShape().back(), inputs})))
-    return emitOpError("needs an input whose last size is ")
-           << inputs << ", but has " << input;
-
-  SmallVector<int64_t> shape(input.getShape());
-  shape.back() = outputs;
-  if (failed(verifyResult(*this, shape, element)))
-    return failure();
-  bool hasEpilogue = input.getDevice() == "cpu" && !element.isInteger();
-  if (getActivation() && !hasEpilogue)
-    return emitOpError("takes an activation only for floats on the CPU");
-  if (TensorValue bias = getBias();
-      bias && !(hasEpilogue && bias.getType() == getType()))
-    if (bias.getType().getElementType() != element ||
-        bias.getType().getShape() != ArrayRef(weight.getRows()))
-      return emitOpError("needs a bias of ")
-             << weight.getRows() << " x " << element << ", but has "
-             << bias.getType();
   return success();
 }

@@ -66,7 +66,7 @@ TensorValue TorchBuilder::convert(TensorValue tensor, Type elementType) {
   if (type.getElementType() == elementType)
     return tensor;
   auto converted = type.getDense(type.getShape(), elementType);
-  return call("aten::_to_copy", {tensor, TypeAttr::get(elementType)},
+  return call(aten::ToCopy, {tensor, TypeAttr::get(elementType)},
               type.isContiguous() ? converted
                                   : converted.getView(type.getShape()));
 }
@@ -74,14 +74,14 @@ TensorValue TorchBuilder::convert(TensorValue tensor, Type elementType) {
 TensorValue TorchBuilder::expand(TensorValue tensor, ArrayRef<int64_t> shape) {
   if (tensor.getType().getShape() == shape)
     return tensor;
-  return call("aten::expand", {tensor, getI64ArrayAttr(shape)},
+  return call(aten::Expand, {tensor, getI64ArrayAttr(shape)},
               tensor.getType().getView(shape), /*isView=*/true);
 }
 
 TensorValue TorchBuilder::reshape(TensorValue tensor, ArrayRef<int64_t> shape) {
   if (tensor.getType().getShape() == shape)
     return tensor;
-  return call("aten::reshape", {tensor, getI64ArrayAttr(shape)},
+  return call(aten::Reshape, {tensor, getI64ArrayAttr(shape)},
               tensor.getType().getView(shape), /*isView=*/true);
 }
 
@@ -89,7 +89,7 @@ TensorValue TorchBuilder::select(TensorValue tensor, int64_t dim,
                                  int64_t index) {
   SmallVector<int64_t> shape(getShape(tensor));
   shape.erase(shape.begin() + dim);
-  return call("aten::select.int",
+  return call(aten::Select,
               {tensor, getI64IntegerAttr(dim), getI64IntegerAttr(index)},
               tensor.getType().getView(shape), /*isView=*/true);
 }
@@ -99,7 +99,7 @@ TensorValue TorchBuilder::narrow(TensorValue tensor, int64_t dim,
   SmallVector<int64_t> shape(getShape(tensor));
   if (std::exchange(shape[dim], size) == size)
     return tensor;
-  return call("aten::slice.Tensor",
+  return call(aten::Slice,
               {tensor, getI64IntegerAttr(dim), getI64IntegerAttr(0),
                getI64IntegerAttr(size)},
               tensor.getType().getView(shape), /*isView=*/true);
@@ -108,7 +108,7 @@ TensorValue TorchBuilder::narrow(TensorValue tensor, int64_t dim,
 TensorValue TorchBuilder::transpose(TensorValue matrix) {
   SmallVector<int64_t> shape(matrix.getType().getShape());
   std::swap(shape.end()[-1], shape.end()[-2]);
-  return call("aten::transpose.int",
+  return call(aten::Transpose,
               {matrix, getI64IntegerAttr(-1), getI64IntegerAttr(-2)},
               matrix.getType().getView(shape), /*isView=*/true);
 }
@@ -117,8 +117,9 @@ TensorValue TorchBuilder::scalar(double value, StringRef device) {
   SmallVector<OpFoldResult> arguments = {getF64FloatAttr(value),
                                          TypeAttr::get(getF32Type())};
   if (device != "cpu")
-    arguments.append({OpFoldResult(), getStringAttr(device)});
-  return call("aten::scalar_tensor", arguments,
+    arguments.append(
+        {OpFoldResult(), getAttr<DeviceAttr>(getStringAttr(device))});
+  return call(aten::ScalarTensor, arguments,
               husk::TensorType::get({}, getF32Type(), device));
 }
 
@@ -142,20 +143,14 @@ TensorValue TorchBuilder::where(TensorValue condition, TensorValue lhs,
   lhs = convert(lhs, getF32Type());
   rhs = convert(rhs, getF32Type());
   return call(
-      "aten::where.self", {condition, lhs, rhs},
+      aten::Where, {condition, lhs, rhs},
       lhs.getType().getView(broadcast(
           getShape(condition), broadcast(getShape(lhs), getShape(rhs)))));
 }
 
 bool husk::keepsElementOrder(TorchOp op) {
-  // `view.dtype` shares the name of `view`, but reads the bytes anew.
   return op.getNumResults() == 1 && op.getTensor(0) && !op.getRaw() &&
-         op.getSchema() != "aten::view.dtype" &&
-         llvm::is_contained<StringRef>(
-             {"aten::view", "aten::_unsafe_view", "aten::reshape",
-              "aten::_reshape_alias", "aten::squeeze", "aten::unsqueeze",
-              "aten::alias", "aten::detach", "aten::clone"},
-             op.getOperatorName());
+         op.is(Operator::KeepsOrder);
 }
 
 bool husk::isTranspose(TorchOp op) {
@@ -167,18 +162,18 @@ bool husk::isTranspose(TorchOp op) {
     return integer && integer.getValue()[0];
   };
   ArrayRef<Attribute> arguments = op.getArguments().getValue();
-  if (op.getSchema() == "aten::transpose.int" && arguments.size() == 3)
+  if (op.getSchema() == aten::Transpose && arguments.size() == 3)
     return isOdd(arguments[1]) != isOdd(arguments[2]);
-  if (op.getSchema() == "aten::permute" && arguments.size() == 2) {
+  if (op.getSchema() == aten::Permute && arguments.size() == 2) {
     auto order = dyn_cast<ArrayAttr>(arguments[1]);
     return order && order.size() == 2 && isOdd(order[0]);
   }
-  return op.getSchema() == "aten::t";
+  return op.getSchema() == aten::T;
 }
 
 bool husk::isPlainAttention(TorchOp op) {
   using namespace attention;
-  return op.getSchema() == kSchema && op.getNumResults() == 2 &&
+  return op.getSchema() == aten::CPUAttention && op.getNumResults() == 2 &&
          op.getResult(1).use_empty() && !op.getGrad() && op.getTensor(Query) &&
          op.getTensor(Keys) && op.getTensor(Values);
 }
@@ -196,4 +191,13 @@ std::optional<double> husk::getNumber(TorchOp op, unsigned position,
   if (auto real = dyn_cast_if_present<FloatAttr>(constant))
     return real.getValueAsDouble();
   return std::nullopt;
+}
+
+std::optional<int64_t> husk::getDim(TorchOp op, unsigned position, int64_t rank,
+                                    int64_t absent) {
+  std::optional<double> given = getNumber(op, position, absent);
+  auto count = static_cast<double>(rank);
+  if (!given || *given < -count || *given >= count)
+    return std::nullopt;
+  return static_cast<int64_t>(*given < 0 ? *given + count : *given);
 }

@@ -36,6 +36,11 @@ inline mlir::LogicalResult verifyKeys(mlir::Operation *op, mlir::ArrayAttr keys,
   return mlir::success();
 }
 
+/// Checks that the runtime can find each of `views` within its input.
+mlir::LogicalResult verifyViews(mlir::Operation *op, mlir::ValueRange inputs,
+                                llvm::ArrayRef<int64_t> offsets,
+                                mlir::ArrayAttr views);
+
 } // namespace husk
 
 #endif // HUSK_LIB_DIALECT_HUSK_IR_VERIFICATION_H

@@ -4,9 +4,9 @@ add_subdirectory(Optimization)
 add_subdirectory(Resolution)
 
 add_husk_library(HuskTransforms
+  CheckLevel.cpp
   DropDeadOps.cpp
   FlattenSignature.cpp
   FreezeWeights.cpp
   MoveToGPU.cpp
-  Pipelines.cpp
   LINK HuskFusion HuskGradients HuskOptimization HuskResolution)

@@ -1,6 +1,7 @@
 // Makes a program that was traced on the CPU compute on a GPU.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "husk/Dialect/Husk/Analysis/Aliasing.h"
 #include "husk/Dialect/Husk/Analysis/Entry.h"
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
@@ -29,17 +30,20 @@ static LogicalResult restoreAttention(TorchOp op) {
   auto getHeads = [&](unsigned position) {
     return getShape(op.getTensor(position)).drop_front().take_front();
   };
+  Places places = getPlaces(op);
   auto type = cast<husk::TensorType>(op.getResult(0).getType());
-  TensorValue attended = builder.call(
-      portable::kSchema,
-      {op.getArgument(Query), op.getArgument(Keys), op.getArgument(Values),
-       op.getArgument(Mask), getOr(Dropout, builder.getF64FloatAttr(0)),
-       getOr(IsCausal, builder.getBoolAttr(false)), op.getArgument(Factor),
-       builder.getBoolAttr(getHeads(Query) != getHeads(Keys))},
-      type.getView(type.getShape()));
+  TensorValue attended =
+      builder.call(aten::Attention,
+                   {op.getArgument(Query), op.getArgument(Keys),
+                    op.getArgument(Values), op.getArgument(places.mask),
+                    getOr(places.dropout, builder.getF64FloatAttr(0)),
+                    getOr(places.isCausal, builder.getBoolAttr(false)),
+                    op.getArgument(places.factor),
+                    builder.getBoolAttr(getHeads(Query) != getHeads(Keys))},
+                   type.getView(type.getShape()));
   TensorValue result =
-      builder.call("aten::empty_like", {op.getArgument(Query)}, type);
-  builder.write("aten::copy_", {result, attended});
+      builder.call(aten::EmptyLike, {op.getArgument(Query)}, type);
+  builder.write(aten::CopyTo, {result, attended});
   op.getResult(0).replaceAllUsesWith(result);
   op.erase();
   return success();
@@ -60,16 +64,19 @@ struct MoveToGPUPass final : husk::impl::MoveToGPUPassBase<MoveToGPUPass> {
                                                              : type.getDevice(),
                                    type.getConj(), type.getNeg());
     });
+    arguments.addReplacement([](DeviceAttr device) {
+      MLIRContext *context = device.getContext();
+      return device.getText() == "cpu"
+                 ? DeviceAttr::get(context, StringAttr::get(context, "cuda"))
+                 : device;
+    });
     types.recursivelyReplaceElementsIn(entry, /*replaceAttrs=*/true,
                                        /*replaceLocs=*/false,
                                        /*replaceTypes=*/true);
-    arguments.addReplacement([](StringAttr text) {
-      return text == "cpu" ? StringAttr::get(text.getContext(), "cuda") : text;
-    });
-    for (TorchOp op : llvm::make_early_inc_range(entry.getOps<TorchOp>())) {
+    for (TorchOp op : listCalls(entry.front())) {
       op.setArgumentsAttr(
           cast<ArrayAttr>(arguments.replace(op.getArguments())));
-      if (op.getSchema() == attention::kSchema && failed(restoreAttention(op)))
+      if (op.getSchema() == aten::CPUAttention && failed(restoreAttention(op)))
         return signalPassFailure();
     }
   }

@@ -17,7 +17,7 @@ func.func @main(%q: !q, %k: !k, %mask: !m) -> (!q, !q, !q, !sums) {
   // CHECK: %[[REPEATED:.*]] = husk.op "aten::_unsafe_view"
   %r = husk.op "aten::_unsafe_view"(%2, [1, 4, 9, 16]) aliases [0] : (!c) -> !r
 
-  // CHECK: "husk::attend_in_groups"(%arg0, %arg1, %arg1, %arg2, none)
+  // CHECK: husk.attention %arg0, %arg1, %arg1 mask %arg2 :
   %portable = husk.op "aten::scaled_dot_product_attention"(%q, %r, %r, %mask)
       : (!q, !r, !r, !m) -> !q
 

@@ -3,11 +3,11 @@
 !x = !husk.tensor<4xf32>
 
 // CHECK-LABEL: @factories(%arg0: !husk.tensor<4xf32, device "cuda">)
-// CHECK-NEXT: "aten::ones"([4], f32, none, "cuda") : () -> !husk.tensor<4xf32, device "cuda">
+// CHECK-NEXT: "aten::ones"([4], f32, none, #husk.device<"cuda">) : () -> !husk.tensor<4xf32, device "cuda">
 // CHECK-NEXT: "aten::gelu"(%arg0, "tanh")
 // CHECK-NEXT: "meta") : () -> !husk.tensor<4xf32, device "meta">
 func.func @factories(%x: !x) -> (!x, !x) {
-  %0 = husk.op "aten::ones"([4], f32, none, "cpu") : () -> !x
+  %0 = husk.op "aten::ones"([4], f32, none, #husk.device<"cpu">) : () -> !x
   %1 = husk.op "aten::gelu"(%x, "tanh") : (!x) -> !x
   %2 = husk.op "aten::ones"([4], f32, none, "meta") : () -> !husk.tensor<4xf32, device "meta">
   return %0, %1 : !x, !x

@@ -9,9 +9,10 @@
 
 namespace husk {
 
-/// Groups the values of one block by the storage that they may share, from the
-/// alias annotations of `husk.op`. Two arguments count as different storages;
-/// it is for the caller to allow for their being one.
+/// Groups the values within a block by the storage that they may share, from
+/// the annotations of `husk.op` and the flow through branches and loops. Two
+/// arguments count as different storages; it is for the caller to allow for
+/// their being one.
 class Aliasing {
 public:
   explicit Aliasing(mlir::Block &block);
@@ -36,9 +37,18 @@ private:
   llvm::DenseMap<mlir::Value, llvm::SmallVector<TorchOp>> writers;
 };
 
-/// Whether an op from `from` on, and before `to` in the same block, writes to
-/// any tensor.
+/// Whether `op`, or an op within it, writes to a tensor or is unknown.
+bool mayChangeTensors(mlir::Operation *op);
+
+/// Whether an op from `from` on, and before `to`, may write to any tensor. It
+/// may if the two are in different blocks.
 bool isWrittenBetween(mlir::Operation *from, mlir::Operation *to);
+
+/// Whether `a` stands before `b`, or before an op that contains `b`.
+bool comesBefore(mlir::Operation *a, mlir::Operation *b);
+
+/// The `husk.op`s in `block` and in its branches and loops, in order.
+llvm::SmallVector<TorchOp> listCalls(mlir::Block &block);
 
 } // namespace husk
 

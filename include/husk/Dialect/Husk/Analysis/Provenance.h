@@ -54,9 +54,6 @@ private:
   llvm::DenseMap<mlir::Value, Origin> computed, written;
 };
 
-/// Whether `op` is one of the matrix products that composite ops come down to.
-bool isMatrixProduct(TorchOp op);
-
 } // namespace husk
 
 #endif // HUSK_DIALECT_HUSK_ANALYSIS_PROVENANCE_H

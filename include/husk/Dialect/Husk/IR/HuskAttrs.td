@@ -33,6 +33,10 @@ def Husk_SlotAttr : Husk_TextAttr<"Slot", "slot"> {
   let summary = "key of the cell behind a name in `__slots__`";
 }
 
+def Husk_DeviceAttr : Husk_TextAttr<"Device", "device"> {
+  let summary = "device among the arguments of a `husk.op`";
+}
+
 def Husk_Key : AnyAttrOf<[StrAttr, Husk_ItemAttr, Husk_SlotAttr]>;
 def Husk_Keys : TypedArrayAttrBase<Husk_Key, "entry keys">;
 

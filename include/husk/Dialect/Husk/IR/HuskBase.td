@@ -12,15 +12,23 @@ def Husk_Dialect : Dialect {
   let cppNamespace = "::husk";
   let summary = "PyTorch programs with tensor subclasses";
   let description = [{
-    A traced program holds Python classes, a snapshot of the objects that it was
-    called with, and functions that read attributes and dispatch operators.
-    `--husk-desugar` leaves plain tensors, `husk.op`, and a description of the
-    boundary with Python: guards, rebuilt objects and write-backs.
-    `--husk-fuse` then turns products with quantized weights into `husk.pack`
-    and `husk.dequant_matmul`, and a target lowers those to `husk.launch`.
+    A program goes down four levels, and `--husk-check-level` says what each may
+    contain.
+
+    | Level | Has | Reached by |
+    |---|---|---|
+    | objects | Python classes, a snapshot of the objects that it was called with, and functions that read attributes and dispatch operators | the tracer |
+    | tensors | Plain tensors, `husk.op`, and the boundary with Python: guards, rebuilt objects and write-backs | `--husk-desugar` |
+    | fused | Also packed weights, their products, maps and attention | `--husk-fuse`, `--husk-optimize` |
+    | executable | Allocations and launches of generated kernels in the place of those | `--husk-lower` |
 
     Sizes are `i64` values, computed with the `arith` dialect.
   }];
+  let dependentDialects = ["::mlir::arith::ArithDialect"];
+  let hasConstantMaterializer = 1;
+  let hasOperationAttrVerify = 1;
+  let hasRegionArgAttrVerify = 1;
+  let hasRegionResultAttrVerify = 1;
   let useDefaultAttributePrinterParser = 1;
   let useDefaultTypePrinterParser = 1;
   let extraClassDeclaration = [{

@@ -4,6 +4,7 @@
 #ifndef HUSK_DIALECT_HUSK_IR_HUSKOPS_H
 #define HUSK_DIALECT_HUSK_IR_HUSKOPS_H
 
+#include "husk/Dialect/Husk/IR/Operators.h"
 #include "husk/Support/PackedLayout.h"
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/IR/BuiltinOps.h"
@@ -61,6 +62,8 @@ inline constexpr llvm::StringLiteral kPackAttr = "husk.pack";
 /// On an entry function that is to run without the model that it was traced
 /// from.
 inline constexpr llvm::StringLiteral kFrozenAttr = "husk.frozen";
+/// On an argument or a result that has left the dialect: what it is called.
+inline constexpr llvm::StringLiteral kNameAttr = "husk.name";
 /// The nested module that holds the generated kernels.
 inline constexpr llvm::StringLiteral kKernelModule = "kernels";
 /// The `gpu.module` that holds those for CUDA.
@@ -71,6 +74,11 @@ inline constexpr llvm::StringLiteral kSharedBytesAttr = "husk.shared_bytes";
 /// Whether the device of a type is a GPU.
 inline bool isGPU(llvm::StringRef device) {
   return device.split(':').first == "cuda";
+}
+
+/// The size of the last dimension, and 1 if there is none.
+inline int64_t getWidth(TensorType type) {
+  return type.getRank() ? type.getShape().back() : 1;
 }
 
 /// Whether kernels take activations of this element type.

@@ -4,7 +4,7 @@
 #ifndef HUSK_DIALECT_HUSK_IR_KERNELOPS_TD
 #define HUSK_DIALECT_HUSK_IR_KERNELOPS_TD
 
-include "husk/Dialect/Husk/IR/TensorOps.td"
+include "husk/Dialect/Husk/IR/FusedOps.td"
 
 def Husk_AllocOp : Husk_Op<"alloc"> {
   let summary = "An uninitialized contiguous tensor";

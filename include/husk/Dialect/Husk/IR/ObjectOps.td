@@ -190,9 +190,9 @@ def Husk_TryOp : Husk_Op<"try"> {
   let hasRegionVerifier = 1;
 }
 
-def Husk_YieldOp : Husk_Op<"yield", [Pure, Terminator, HasParent<"TryOp">]> {
-  let summary = "Gives the results of a `husk.try`";
-  let arguments = (ins Variadic<Husk_Value>:$values);
+def Husk_YieldOp : Husk_Op<"yield", [Pure, Terminator, ParentOneOf<["TryOp", "MapOp"]>]> {
+  let summary = "Gives the results of a `husk.try`, or the row of a `husk.map`";
+  let arguments = (ins Variadic<AnyType>:$values);
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
 }
 

@@ -13,7 +13,7 @@ def Husk_TorchOp : Husk_Op<"op", [
   let description = [{
     `schema` names the overload, and the arguments are in the schema's order;
     trailing ones may be left to their defaults. An argument is an operand, a
-    number, a string, `none`, an element type for a dtype,
+    number, a string, `none`, an element type for a dtype, a `#husk.device`,
     `array<f64: re, im>` for a complex number, or a list of these. The results
     are the tensors that the operator returns, in order, less those that it
     returns only because it wrote to them, and those whose places among the
@@ -48,12 +48,19 @@ def Husk_TorchOp : Husk_Op<"op", [
     attr-dict `:` functional-type($inputs, $results)
   }];
   let hasVerifier = 1;
+  let hasCanonicalizer = 1;
   let extraClassDeclaration = [{
     /// The schema's name without its overload, such as "aten::add".
     ::llvm::StringRef getOperatorName() { return getSchema().split('.').first; }
+    /// What the table says of its operator.
+    const ::husk::Operator &getOperator() { return ::husk::Operator::find(getSchema()); }
+    ::husk::Meaning getMeaning() { return getOperator().meaning; }
+    bool is(::husk::Operator::Trait trait) { return getOperator().has(trait); }
     /// The operand or constant at `position` in the schema. It is null if the
     /// argument is `none` or left out.
     ::mlir::OpFoldResult getArgument(unsigned position);
+    /// The same for each element of a list. Any other argument is a list of one.
+    ::llvm::SmallVector<::mlir::OpFoldResult> getList(unsigned position);
     /// Whether it is PyTorch's or the runtime's own, and so has no effect that its
     /// annotations leave out.
     bool isKnown() {
@@ -76,6 +83,7 @@ def Husk_ExtentOp : Husk_Op<"extent", [NoMemoryEffect]> {
     `:` qualified(type($tensor))
   }];
   let hasVerifier = 1;
+  let hasFolder = 1;
 }
 
 def Husk_ItemOp : Husk_Op<"item"> {
@@ -104,6 +112,7 @@ def Husk_AssumeOp : Husk_Op<"assume"> {
   }];
   let arguments = (ins I1:$condition, StrAttr:$message);
   let assemblyFormat = "$condition `,` $message attr-dict";
+  let hasCanonicalizer = 1;
 }
 
 def Husk_AssumeValueOp : Husk_Op<"assume_value"> {
@@ -114,124 +123,6 @@ def Husk_AssumeValueOp : Husk_Op<"assume_value"> {
                        StrAttr:$message);
   let assemblyFormat = [{
     $tensor `=` $value `,` $message attr-dict `:` qualified(type($tensor))
-  }];
-}
-
-def Husk_PackOp : Husk_Op<"pack", [
-    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>, Husk_ChecksSymbols]> {
-  let summary = "The packed copy of a quantized weight";
-  let description = [{
-    `recipe` is a function of `sources` alone. It returns the codes, and after
-    them the planes that `planes` names, so that the weight is
-    `(codes - zero) * scale + offset`. Each has the weight's elements in
-    row-major order, in any shape, and is usually a broadcast view.
-
-    The runtime calls the recipe once, and again when a source has changed.
-    What the codes are (integers, entries of a table, small floats), their width,
-    the size of a group and the types of the planes all follow from the values.
-    So `layout` is absent until the runtime has measured them. `index` numbers
-    the program's uses of quantized weights, which is how a measurement finds its
-    way back here.
-
-    With an `obstacle` the values had no layout, and nothing uses the result. The
-    op stays so that the runtime notices when other values do have one.
-
-    Recipes run on the CPU, with copies of sources that are elsewhere. For a GPU
-    there is also `unfused`: a function of an input of rank 2, or of indices of
-    rank 1, and of `sources`, that uses the weight as eager does.
-
-    ```mlir
-    %w = husk.pack 0 @recipe(%q, %s) planes ["scale"]
-        : (!husk.tensor<64x256xi8>, !husk.tensor<64x1xf32>) -> !husk.packed<64, 256>
-    ```
-  }];
-  let arguments = (ins I64Attr:$index, FlatSymbolRefAttr:$recipe,
-                       Variadic<Husk_TensorType>:$sources, StrArrayAttr:$planes,
-                       OptionalAttr<Husk_LayoutAttr>:$layout,
-                       OptionalAttr<Husk_ObstacleAttr>:$obstacle,
-                       OptionalAttr<FlatSymbolRefAttr>:$unfused);
-  let results = (outs Husk_PackedType:$result);
-  let assemblyFormat = [{
-    $index $recipe `(` $sources `)` (`as` qualified($layout)^)?
-    (`despite` qualified($obstacle)^)? `planes` $planes
-    (`unfused` $unfused^)? attr-dict `:` functional-type($sources, $result)
-  }];
-  let hasVerifier = 1;
-}
-
-def Husk_Activation : I32EnumAttr<"Activation", "an activation function", [
-    I32EnumAttrCase<"Relu", 1, "relu">, I32EnumAttrCase<"Silu", 2, "silu">,
-    I32EnumAttrCase<"Gelu", 3, "gelu">, I32EnumAttrCase<"GeluTanh", 4, "gelu_tanh">]> {
-  let cppNamespace = "::husk";
-}
-
-def Husk_DequantMatmulOp : Husk_Op<"dequant_matmul"> {
-  let summary = "`linear(input, weight, bias)` with a packed weight";
-  let description = [{
-    `input` has any number of leading dimensions. It, `bias` and the result have
-    one element type: `f32`, `bf16` or `f16`. Sums are in `f32`. The result is
-    contiguous.
-
-    On the CPU, `bias` may also have the type of the result, as a residual does,
-    and `activation` is applied last.
-
-    An input of `i8` gives the exact product in `i32`. Then there is no bias or
-    activation, and the weight has no planes.
-
-    With `transposed` the result is `input @ weight`, which is the gradient of the
-    plain op's input. It reads the same packed copy, takes floats, and has no bias
-    or activation.
-  }];
-  let arguments = (ins Arg<Husk_TensorType, "", [MemRead]>:$input,
-                       Husk_PackedType:$weight,
-                       Arg<Optional<Husk_TensorType>, "", [MemRead]>:$bias,
-                       OptionalAttr<Husk_Activation>:$activation,
-                       UnitAttr:$transposed);
-  let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
-  let assemblyFormat = [{
-    $input `,` $weight (`transposed` $transposed^)? (`bias` $bias^)?
-    (`then` $activation^)? attr-dict `:` functional-type(operands, results)
-  }];
-  let hasVerifier = 1;
-}
-
-def Husk_DequantRowsOp : Husk_Op<"dequant_rows"> {
-  let summary = "`weight[indices]` with a packed weight";
-  let description = [{
-    `indices` are `i64`, in any shape, and negative ones count from the end. One
-    that is out of range gives some row of the weight; raising an error for it is
-    left to another op. The result is contiguous, in `f32`, `bf16` or `f16`.
-  }];
-  let arguments = (ins Arg<Husk_TensorType, "", [MemRead]>:$indices,
-                       Husk_PackedType:$weight);
-  let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
-  let assemblyFormat = [{
-    $indices `,` $weight attr-dict `:` functional-type(operands, results)
-  }];
-  let hasVerifier = 1;
-}
-
-def Husk_MapOp : Husk_Op<"map", [Husk_ChecksSymbols]> {
-  let summary = "A chain of element-wise ops that runs as one kernel";
-  let description = [{
-    The result is that of `body`, a function of `husk.op`s that work within a row:
-    arithmetic with broadcasting, and sums and concatenations along the last
-    dimension. `body` takes a view of each input. Where `offsets` has -1 that is
-    the input itself. Otherwise the input is contiguous, and the view starts at
-    that element and has the sizes and strides of `body`'s argument.
-
-    ```mlir
-    %y = husk.map @rotate(%x, %x) offsets [0, 32]
-        : (!husk.tensor<4x64xf32>, !husk.tensor<4x64xf32>) -> !husk.tensor<4x64xf32>
-    ```
-  }];
-  let arguments = (ins FlatSymbolRefAttr:$body,
-                       Arg<Variadic<Husk_TensorType>, "", [MemRead]>:$inputs,
-                       DenseI64ArrayAttr:$offsets);
-  let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
-  let assemblyFormat = [{
-    $body `(` $inputs `)` `offsets` $offsets attr-dict
-    `:` functional-type($inputs, $result)
   }];
 }
 

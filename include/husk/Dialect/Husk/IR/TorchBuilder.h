@@ -55,11 +55,6 @@ private:
                  mlir::TypeRange results);
 };
 
-inline constexpr llvm::StringLiteral kAdd = "aten::add.Tensor";
-inline constexpr llvm::StringLiteral kSub = "aten::sub.Tensor";
-inline constexpr llvm::StringLiteral kMul = "aten::mul.Tensor";
-inline constexpr llvm::StringLiteral kDiv = "aten::div.Tensor";
-
 inline llvm::ArrayRef<int64_t> getShape(mlir::Value tensor) {
   return llvm::cast<TensorType>(tensor.getType()).getShape();
 }
@@ -69,9 +64,11 @@ inline int64_t getNumElements(mlir::Value tensor) {
   return llvm::cast<TensorType>(tensor.getType()).getNumElements();
 }
 
-/// Whether `op` is some overload of one of `names`, such as "aten::add".
-inline bool isOneOf(TorchOp op, std::initializer_list<llvm::StringRef> names) {
-  return llvm::is_contained(names, op.getOperatorName());
+/// Whether `op` is some overload of one of `operators`.
+inline bool isOneOf(TorchOp op, std::initializer_list<Operator> operators) {
+  return llvm::any_of(operators, [&](const Operator &row) {
+    return row.getName() == op.getOperatorName();
+  });
 }
 
 /// Whether `op` gives its first argument's elements in the same row-major
@@ -82,31 +79,27 @@ bool keepsElementOrder(TorchOp op);
 bool isTranspose(TorchOp op);
 
 namespace attention {
-inline constexpr llvm::StringLiteral kSchema =
-    "aten::_scaled_dot_product_flash_attention_for_cpu";
-enum Argument : uint8_t {
-  Query,
-  Keys,
-  Values,
-  Dropout,
-  IsCausal,
-  Mask,
-  Factor
+/// The first arguments of every attention operator.
+enum Argument : uint8_t { Query, Keys, Values };
+/// Where the others are in the schema.
+struct Places {
+  unsigned mask, dropout, isCausal, factor;
 };
-/// The runtime's own. They take the query, keys, values, mask and factor.
-inline constexpr llvm::StringLiteral kBoundedSchema = "husk::attend",
-                                     kGroupedSchema = "husk::attend_in_groups";
-
-/// The operator that chooses a kernel for its device when it is called.
-namespace portable {
-inline constexpr llvm::StringLiteral kSchema =
-    "aten::scaled_dot_product_attention";
-enum Argument : uint8_t { Mask = 3, Dropout, IsCausal, Factor, HasGroups };
-} // namespace portable
+/// For `aten::CPUAttention`, or for `aten::Attention`, which chooses a kernel
+/// for its device when it is called.
+inline Places getPlaces(TorchOp op) {
+  return op.getSchema() == aten::CPUAttention ? Places{5, 3, 4, 6}
+                                              : Places{3, 4, 5, 6};
+}
 } // namespace attention
 
-/// Whether `op` is that operator, and only its first result is used.
+/// Whether `op` is `aten::CPUAttention`, and only its first result is used.
 bool isPlainAttention(TorchOp op);
+
+/// The constant dimension at `position` of the schema, counted from the first
+/// of `rank`, or `absent`. Nothing if it is anything else, or out of range.
+std::optional<int64_t> getDim(TorchOp op, unsigned position, int64_t rank,
+                              int64_t absent = 0);
 
 /// The constant number at `position` of the schema, or `absent` if that
 /// argument is left out. Nothing if it is anything else.

@@ -1,4 +1,4 @@
-// The passes that stay within the husk dialect, and their pipelines.
+// The passes that stay within the husk dialect.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #ifndef HUSK_DIALECT_HUSK_TRANSFORMS_PASSES_H
@@ -11,20 +11,20 @@
 
 namespace husk {
 
+/// From the highest.
+enum class Level : uint8_t { Objects, Tensors, Fused, Executable };
+
+inline llvm::cl::ValuesClass getLevelValues() {
+  return llvm::cl::values(
+      clEnumValN(Level::Objects, "objects", "As it is traced"),
+      clEnumValN(Level::Tensors, "tensors", "Desugared"),
+      clEnumValN(Level::Fused, "fused", "With packed weights"),
+      clEnumValN(Level::Executable, "executable", "With kernels"));
+}
+
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION
 #include "husk/Dialect/Husk/Transforms/Passes.h.inc"
-
-/// `--husk-desugar`: from the "traced" stage to the "desugared" one.
-void buildDesugarPipeline(mlir::OpPassManager &manager);
-
-/// `--husk-fuse`: from the "desugared" stage to the "fused" one.
-void buildFusePipeline(mlir::OpPassManager &manager);
-
-/// `--husk-optimize`: speeds up what lies between the products of fused IR.
-void buildOptimizePipeline(mlir::OpPassManager &manager);
-
-void registerHuskPipelines();
 
 } // namespace husk
 

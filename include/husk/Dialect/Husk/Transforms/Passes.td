@@ -3,6 +3,24 @@
 
 include "mlir/Pass/PassBase.td"
 
+def CheckLevelPass : Pass<"husk-check-level", "::mlir::ModuleOp"> {
+  let summary = "Check that a program has reached a level of the dialect";
+  let description = [{
+    It is an error if an op belongs to an earlier level, or to none. Each pipeline
+    ends with this check.
+
+    | Level | No longer has | Has of other dialects |
+    |---|---|---|
+    | `objects` | | `func`, `scf.if`, `scf.for`, `ub.poison`, and `arith` on scalars |
+    | `tensors` | Classes, instances, lookups, dispatch, calls, and Python values | The same |
+    | `fused` | The marks of a backward pass | Also the bodies of maps |
+    | `executable` | Products, maps and attention, unless a weight has yet to be measured | Also modules of kernels |
+  }];
+  let options = [
+    Option<"level", "level", "::husk::Level", "::husk::Level::Objects",
+           "The level", "::husk::getLevelValues()">];
+}
+
 def ResolveDispatchPass : Pass<"husk-resolve-dispatch", "::mlir::ModuleOp"> {
   let summary = "Turn each husk.dispatch into a call of the handler it reaches";
   let description = [{
@@ -53,7 +71,7 @@ def MoveToGPUPass : Pass<"husk-move-to-gpu", "::mlir::ModuleOp"> {
   let summary = "Make a program that was traced on the CPU compute on a GPU";
   let description = [{
     Runs on desugared IR. Each tensor of the entry function that is on the CPU,
-    and each `"cpu"` that an operator is given, becomes `"cuda"`. The attention
+    and each such `#husk.device` that an operator is given, goes to `"cuda"`. The attention
     that PyTorch has chosen for the CPU becomes the portable operator again. The
     guards stay as they were traced.
   }];
@@ -171,7 +189,6 @@ def OverwriteGradientsPass : Pass<"husk-overwrite-gradients", "::mlir::ModuleOp"
     It applies on the CPU, where nothing else uses that gradient. A language
     model's memory is at its peak in this op, with three tensors of logits.
   }];
-  let statistics = [Statistic<"numOverwritten", "overwritten", "Ops made in-place">];
 }
 
 def CollapseViewsPass : Pass<"husk-collapse-views", "::mlir::ModuleOp"> {
@@ -185,12 +202,11 @@ def CollapseViewsPass : Pass<"husk-collapse-views", "::mlir::ModuleOp"> {
 def BoundAttentionPass : Pass<"husk-bound-attention", "::mlir::ModuleOp"> {
   let summary = "Make the cost of attention follow the filled length of its cache";
   let description = [{
-    Attention on the CPU that is not causal becomes `husk::attend`, which leaves
-    out the keys at the end that the mask gives minus infinity for every query.
-    Keys and values whose heads were repeated for a group of queries are read in
-    place, and so no longer copied. That also goes for a GPU's attention: flash
-    attention and cuDNN take such groups themselves, and the portable operator
-    becomes `husk::attend_in_groups`.
+    Attention that is not causal becomes `husk.attention`, which need not read the
+    keys at the end that the mask hides from every query. On a GPU that is done
+    only for the portable operator, and only with groups of heads. Keys and values
+    whose heads were repeated for a group of queries are read in place, also by
+    the operators that stay and that take such groups themselves.
   }];
 }
 
@@ -201,17 +217,18 @@ def FuseEpiloguesPass : Pass<"husk-fuse-epilogues", "::mlir::ModuleOp"> {
     activation, or adds a tensor of the result's type to a product without a bias.
     An op that starts a longer chain is left to `--husk-fuse-elementwise`.
   }];
-  let statistics = [Statistic<"numFused", "fused", "Ops fused">];
 }
 
 def FuseElementwisePass : Pass<"husk-fuse-elementwise", "::mlir::ModuleOp"> {
   let summary = "Turn each chain of element-wise ops into a husk.map";
   let description = [{
-    A chain has float arithmetic, activations, and sums, means and concatenations
-    along the last dimension. That covers norms that are written out, gated
-    activations and rotary embeddings. Only its last op may have other users.
-    Static views in front of the chain become offsets and strides.
+    A chain has float arithmetic, activations, `softmax`, `layer_norm`, and sums,
+    means, maxima and concatenations along the last dimension. That also covers
+    norms that are written out, gated activations and rotary embeddings. Only its
+    last op may have other users. Static views in front of the chain become
+    offsets and strides.
   }];
+  let dependentDialects = ["::mlir::math::MathDialect", "::mlir::vector::VectorDialect"];
   let statistics = [Statistic<"numFused", "fused", "Ops fused">];
 }
 

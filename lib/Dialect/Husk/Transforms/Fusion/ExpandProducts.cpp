@@ -3,6 +3,7 @@
 
 #include "Product.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
+#include "mlir/Transforms/WalkPatternRewriteDriver.h"
 
 namespace husk {
 #define GEN_PASS_DEF_EXPANDPRODUCTSPASS
@@ -16,30 +17,67 @@ using namespace husk;
 static TensorValue decode(TorchBuilder &builder, const Weight &weight) {
   if (!weight.unpack)
     return builder.arithmetic(
-        kMul, weight.value,
+        aten::Mul, weight.value,
         builder.reshape(weight.scale, {getNumElements(weight.scale), 1}));
   WeightForm form = weight.unpack(builder, weight.user, weight);
   TensorValue values = builder.reshape(form.terms[WeightForm::kCodes].value,
                                        form.terms[Scale].shape);
   for (auto [plane, schema] :
-       {std::pair(Zero, kSub), std::pair(Scale, kMul), std::pair(Offset, kAdd)})
+       {std::pair(Zero, aten::Sub), std::pair(Scale, aten::Mul),
+        std::pair(Offset, aten::Add)})
     values = builder.arithmetic(schema, values, form.terms[plane].value);
   return builder.reshape(values, {weight.rows, weight.columns});
 }
 
 /// Replaces `op` by `lhs @ rhs` in the type `element`.
-static void multiply(TorchBuilder &builder, TorchOp op, TensorValue lhs,
+static void multiply(PatternRewriter &rewriter, TorchOp op, TensorValue lhs,
                      TensorValue rhs, Type element) {
+  TorchBuilder builder(op.getLoc(), rewriter);
   auto type = cast<husk::TensorType>(op.getResult(0).getType());
   lhs = builder.convert(lhs, element);
   rhs = builder.convert(rhs, element);
-  TensorValue product = builder.call("aten::matmul", {lhs, rhs},
+  TensorValue product = builder.call(aten::Matmul, {lhs, rhs},
                                      type.getDense(type.getShape(), element));
-  op.getResult(0).replaceAllUsesWith(
-      builder.convert(product, type.getElementType()));
+  rewriter.replaceOp(op, builder.convert(product, type.getElementType()));
 }
 
 namespace {
+
+/// _weight_int8pack_mm(%x, %q, %s)  ->  matmul(%x, t(%q * %s))
+struct ExpandOpaqueProduct final : OpRewritePattern<TorchOp> {
+  ExpandOpaqueProduct(MLIRContext *context, const Provenance &provenance)
+      : Base(context), provenance(provenance) {}
+
+  LogicalResult matchAndRewrite(TorchOp op,
+                                PatternRewriter &rewriter) const override {
+    std::optional<Product> product = Product::matchOpaque(op, provenance);
+    if (!product || !product->weight.obstacle.empty())
+      return rewriter.notifyMatchFailure(op, "it hides no known product");
+    TorchBuilder builder(op.getLoc(), rewriter);
+    multiply(rewriter, op, product->input,
+             builder.transpose(decode(builder, product->weight)),
+             builder.getF32Type());
+    return success();
+  }
+
+  const Provenance &provenance;
+};
+
+/// _int_mm(%x, %q)  ->  matmul(int32(%x), int32(%q))
+struct ExpandIntegerProduct final : OpRewritePattern<TorchOp> {
+  using Base::Base;
+  LogicalResult matchAndRewrite(TorchOp op,
+                                PatternRewriter &rewriter) const override {
+    if (op.getSchema() != aten::IntMm || op.getNumResults() != 1 ||
+        !op.getTensor(0) || !op.getTensor(1) ||
+        isGPU(op.getTensor(0).getType().getDevice()))
+      return rewriter.notifyMatchFailure(op, "it is no _int_mm on the CPU");
+    multiply(rewriter, op, op.getTensor(0), op.getTensor(1),
+             rewriter.getI32Type());
+    return success();
+  }
+};
+
 struct ExpandProductsPass final
     : husk::impl::ExpandProductsPassBase<ExpandProductsPass> {
   void runOnOperation() override {
@@ -48,25 +86,11 @@ struct ExpandProductsPass final
       return;
     Aliasing aliasing(function.front());
     Provenance provenance(function, aliasing);
-    SmallVector<TorchOp> expanded;
-    for (TorchOp op : llvm::to_vector(function.getOps<TorchOp>())) {
-      TorchBuilder builder(op.getLoc(), op);
-      std::optional<Product> product = Product::matchOpaque(op, provenance);
-      if (product && product->weight.obstacle.empty())
-        multiply(builder, op, product->input,
-                 builder.transpose(decode(builder, product->weight)),
-                 builder.getF32Type());
-      else if (op.getSchema() == "aten::_int_mm" && op.getNumResults() == 1 &&
-               op.getTensor(0) && op.getTensor(1) &&
-               !isGPU(op.getTensor(0).getType().getDevice()))
-        multiply(builder, op, op.getTensor(0), op.getTensor(1),
-                 builder.getI32Type());
-      else
-        continue;
-      expanded.push_back(op);
-    }
-    for (TorchOp op : expanded)
-      op.erase();
+    RewritePatternSet patterns(&getContext());
+    patterns.add<ExpandOpaqueProduct>(&getContext(), provenance);
+    patterns.add<ExpandIntegerProduct>(&getContext());
+    walkAndApplyPatterns(function, std::move(patterns));
   }
 };
+
 } // namespace

@@ -21,7 +21,7 @@ TensorValue FormAlgebra::get(const WeightForm &form, size_t term) {
 
 void FormAlgebra::multiply(WeightForm &form, TensorValue factor) {
   auto times = [&](Plane plane) {
-    return builder.arithmetic(kMul, get(form, plane), factor);
+    return builder.arithmetic(aten::Mul, get(form, plane), factor);
   };
   set(form, Scale, form.terms[Scale] ? times(Scale) : factor);
   if (form.terms[Offset])
@@ -31,9 +31,9 @@ void FormAlgebra::multiply(WeightForm &form, TensorValue factor) {
 void FormAlgebra::add(WeightForm &form, TensorValue addend) {
   // Before any scale, an addend moves the zero point, which packs narrower.
   if (!form.terms[Scale])
-    set(form, Zero, builder.arithmetic(kSub, get(form, Zero), addend));
+    set(form, Zero, builder.arithmetic(aten::Sub, get(form, Zero), addend));
   else if (form.terms[Offset])
-    set(form, Offset, builder.arithmetic(kAdd, get(form, Offset), addend));
+    set(form, Offset, builder.arithmetic(aten::Add, get(form, Offset), addend));
   else
     set(form, Offset, addend);
 }
@@ -53,19 +53,20 @@ void FormAlgebra::transpose(WeightForm &form) {
 
 TensorValue FormAlgebra::getCentered(const WeightForm &form) {
   TensorValue codes = get(form, kCodes);
-  return form.terms[Zero] ? builder.arithmetic(kSub, codes, get(form, Zero))
-                          : codes;
+  return form.terms[Zero]
+             ? builder.arithmetic(aten::Sub, codes, get(form, Zero))
+             : codes;
 }
 
 TensorValue FormAlgebra::inUnitsOf(const WeightForm &form, TensorValue value) {
-  TensorValue ratio = builder.arithmetic(kDiv, value, get(form, Scale));
+  TensorValue ratio = builder.arithmetic(aten::Div, value, get(form, Scale));
   return builder.where(builder.convert(value, builder.getI1Type()), ratio,
                        builder.scalar(0));
 }
 
 void FormAlgebra::multiply(WeightForm &form, const WeightForm &other) {
   TensorValue own = getCentered(form);
-  set(form, kCodes, builder.arithmetic(kMul, own, getCentered(other)));
+  set(form, kCodes, builder.arithmetic(aten::Mul, own, getCentered(other)));
   form.terms[Zero] = {};
   if (other.terms[Scale])
     multiply(form, get(other, Scale));
@@ -73,8 +74,8 @@ void FormAlgebra::multiply(WeightForm &form, const WeightForm &other) {
 
 void FormAlgebra::add(WeightForm &form, const WeightForm &other) {
   TensorValue ratio = inUnitsOf(form, get(other, Scale));
-  TensorValue extra = builder.arithmetic(kMul, getCentered(other), ratio);
-  set(form, kCodes, builder.arithmetic(kAdd, get(form, kCodes), extra));
+  TensorValue extra = builder.arithmetic(aten::Mul, getCentered(other), ratio);
+  set(form, kCodes, builder.arithmetic(aten::Add, get(form, kCodes), extra));
   if (other.terms[Offset])
     add(form, get(other, Offset));
 }
@@ -82,11 +83,11 @@ void FormAlgebra::add(WeightForm &form, const WeightForm &other) {
 void FormAlgebra::replace(WeightForm &form, const WeightForm &other,
                           TensorValue condition, bool when) {
   TensorValue ratio = inUnitsOf(form, get(other, Scale));
-  TensorValue theirs = builder.arithmetic(kMul, getCentered(other), ratio);
+  TensorValue theirs = builder.arithmetic(aten::Mul, getCentered(other), ratio);
   if (form.terms[Offset] || other.terms[Offset]) {
     TensorValue offset = get(other, Offset);
-    offset = builder.arithmetic(kSub, offset, get(form, Offset));
-    theirs = builder.arithmetic(kAdd, theirs, inUnitsOf(form, offset));
+    offset = builder.arithmetic(aten::Sub, offset, get(form, Offset));
+    theirs = builder.arithmetic(aten::Add, theirs, inUnitsOf(form, offset));
   }
   TensorValue own = getCentered(form);
   set(form, kCodes,

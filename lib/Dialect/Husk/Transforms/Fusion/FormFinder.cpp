@@ -10,16 +10,7 @@ static constexpr size_t kCodes = WeightForm::kCodes;
 
 /// Whether `op` picks elements of its first argument, by rule or by index.
 static bool picksElements(TorchOp op) {
-  return op.getTensor(0) &&
-         isOneOf(
-             op,
-             {"aten::t",      "aten::transpose",     "aten::permute",
-              "aten::slice",  "aten::select",        "aten::expand",
-              "aten::repeat", "aten::flip",          "aten::roll",
-              "aten::split",  "aten::unsafe_split",  "aten::split_with_sizes",
-              "aten::unbind", "aten::unfold",        "aten::diagonal",
-              "aten::index",  "aten::_unsafe_index", "aten::index_select",
-              "aten::gather", "aten::take",          "aten::embedding"});
+  return op.getTensor(0) && op.is(Operator::Picks);
 }
 
 /// Whether `op`, which picks elements, has codes in its index. An index for
@@ -97,8 +88,9 @@ TensorValue FormFinder::getCoefficient(TorchOp op, unsigned position,
   TensorValue tensor = op.getTensor(position);
   if (!tensor)
     return builder.scalar(getNumber(op, position).value_or(0) * factor);
-  return factor == 1 ? tensor
-                     : builder.arithmetic(kMul, tensor, builder.scalar(factor));
+  return factor == 1
+             ? tensor
+             : builder.arithmetic(aten::Mul, tensor, builder.scalar(factor));
 }
 
 WeightForm FormFinder::findArgument(TorchOp op, unsigned position,
@@ -126,7 +118,7 @@ FormFinder::throughTwoCarriers(TorchOp op, TensorValue result,
   // With nothing to factor out, the result serves as codes as it is.
   if (!parts[0].hasVaryingPlane())
     return std::nullopt;
-  if (!isOneOf(op, {"aten::mul"})) {
+  if (!isOneOf(op, {aten::Mul})) {
     algebra.add(parts[0], parts[1]);
   } else if (parts[0].terms[Offset]) {
     return std::nullopt;
@@ -144,54 +136,52 @@ FormFinder::throughTwoCarriers(TorchOp op, TensorValue result,
 
 FormFinder::MaybeForm FormFinder::throughArithmetic(TorchOp op,
                                                     TensorValue result) {
-  StringRef name = op.getOperatorName();
-  unsigned arity = isOneOf(op, {"aten::addcmul", "aten::lerp"}) ? 3
-                   : name == "aten::neg"                        ? 1
-                                                                : 2;
+  auto is = [&](const Operator &row) { return isOneOf(op, {row}); };
+  unsigned arity = isOneOf(op, {aten::Addcmul, aten::Lerp}) ? 3
+                   : is(aten::Neg)                          ? 1
+                                                            : 2;
   // What follows the operands is `alpha` or `value`, or a rounding mode.
   std::optional<double> alpha = getNumber(op, arity, 1);
   if (!alpha)
     return std::nullopt;
   // add, sub and rsub are all a weighted sum of their two operands.
-  bool isSum = isOneOf(op, {"aten::add", "aten::sub", "aten::rsub"});
-  std::array<double, 2> weights = {1, isSum && name != "aten::add" ? -*alpha
-                                                                   : *alpha};
-  if (name == "aten::rsub")
+  bool isSum = isOneOf(op, {aten::Add, aten::Sub, aten::Rsub});
+  std::array<double, 2> weights = {1,
+                                   isSum && !is(aten::Add) ? -*alpha : *alpha};
+  if (is(aten::Rsub))
     std::swap(weights[0], weights[1]);
 
   int64_t size = getNumElements(result);
-  if ((isSum || name == "aten::mul") && hasOwnCodes(op.getTensor(0), size) &&
+  if ((isSum || is(aten::Mul)) && hasOwnCodes(op.getTensor(0), size) &&
       hasOwnCodes(op.getTensor(1), size))
     return throughTwoCarriers(op, result, weights);
   std::optional<unsigned> carrier = findCarrier(op, arity, size);
-  if (!carrier ||
-      (isOneOf(op, {"aten::div", "aten::ldexp"}) && carrier != 0U) ||
-      (name == "aten::lerp" && carrier != 2U))
+  if (!carrier || (isOneOf(op, {aten::Div, aten::Ldexp}) && carrier != 0U) ||
+      (is(aten::Lerp) && carrier != 2U))
     return std::nullopt;
 
   // The result is the carrier times `factor`, plus `addend`.
   TensorValue factor, addend;
-  if (name == "aten::neg") {
+  if (is(aten::Neg)) {
     factor = builder.scalar(-1);
-  } else if (name == "aten::mul") {
+  } else if (is(aten::Mul)) {
     factor = getCoefficient(op, 1 - *carrier);
-  } else if (name == "aten::div") {
+  } else if (is(aten::Div)) {
     TensorValue one = builder.scalar(1);
-    factor = builder.arithmetic(kDiv, one, getCoefficient(op, 1));
-  } else if (name == "aten::ldexp") {
+    factor = builder.arithmetic(aten::Div, one, getCoefficient(op, 1));
+  } else if (is(aten::Ldexp)) {
     TensorValue two = builder.scalar(2);
-    factor = builder.arithmetic("aten::pow.Tensor_Tensor", two,
-                                getCoefficient(op, 1));
-  } else if (name == "aten::lerp") {
+    factor = builder.arithmetic(aten::Pow, two, getCoefficient(op, 1));
+  } else if (is(aten::Lerp)) {
     addend = getCoefficient(op, 0);
-    factor = builder.arithmetic(kSub, getCoefficient(op, 1), addend);
+    factor = builder.arithmetic(aten::Sub, getCoefficient(op, 1), addend);
   } else if (isSum) {
     if (weights[*carrier] != 1)
       factor = builder.scalar(weights[*carrier]);
     addend = getCoefficient(op, 1 - *carrier, weights[1 - *carrier]);
   } else if (carrier == 0U) {
     addend = getCoefficient(op, 2, *alpha);
-    addend = builder.arithmetic(kMul, getCoefficient(op, 1), addend);
+    addend = builder.arithmetic(aten::Mul, getCoefficient(op, 1), addend);
   } else {
     factor = getCoefficient(op, 3 - *carrier, *alpha);
     addend = getCoefficient(op, 0);
@@ -213,7 +203,7 @@ FormFinder::MaybeForm FormFinder::throughArithmetic(TorchOp op,
 /// `op` is `where` or `masked_fill`.
 FormFinder::MaybeForm FormFinder::throughChoice(TorchOp op,
                                                 TensorValue result) {
-  bool isWhere = isOneOf(op, {"aten::where"});
+  bool isWhere = isOneOf(op, {aten::Where});
   TensorValue condition = op.getTensor(isWhere ? 0 : 1);
   // The positions of what is chosen if the condition is false, and if true.
   std::array<unsigned, 2> positions = {isWhere ? 2U : 0U, isWhere ? 1U : 2U};
@@ -306,18 +296,15 @@ FormFinder::MaybeForm FormFinder::lookThrough(TorchOp op, TensorValue result) {
   if (op.getRaw() || llvm::any_of(op.getOperands(), isObstacle))
     return std::nullopt;
 
-  if (isOneOf(op,
-              {"aten::add", "aten::sub", "aten::rsub", "aten::mul", "aten::div",
-               "aten::neg", "aten::addcmul", "aten::lerp", "aten::ldexp"}))
+  if (op.is(Operator::Affine))
     return throughArithmetic(op, result);
-  if (isOneOf(op, {"aten::where", "aten::masked_fill"}))
+  if (isOneOf(op, {aten::Where, aten::MaskedFill}))
     return throughChoice(op, result);
-  if (isOneOf(op, {"aten::cat", "aten::stack", "aten::slice_scatter",
-                   "aten::select_scatter"}))
+  if (op.is(Operator::Joins))
     return throughMovement(op, result,
                            llvm::to_vector(llvm::seq(op.getNumOperands())));
   // Rounding to another float type stays within the accuracy contract.
-  if (keepsElementOrder(op) || isOneOf(op, {"aten::_to_copy"}))
+  if (keepsElementOrder(op) || isOneOf(op, {aten::ToCopy}))
     return find(op.getTensor(0));
   if (picksElements(op) && provenance.get(op.getTensor(0)).codes &&
       !isLookup(op))

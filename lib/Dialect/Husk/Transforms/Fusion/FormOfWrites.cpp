@@ -55,13 +55,12 @@ TensorValue FormFinder::Replay::getView(size_t term, TensorValue view) {
   Attribute f32 = TypeAttr::get(builder.getF32Type());
   buffer =
       type.isContiguous()
-          ? builder.call("aten::empty.memory_format", {sizes, f32}, type)
+          ? builder.call(aten::Empty, {sizes, f32}, type)
           : builder.call(
-                "aten::empty_strided",
+                aten::EmptyStrided,
                 {sizes, builder.getI64ArrayAttr(type.getStrides()), f32}, type);
-  builder.write(
-      "aten::fill_.Scalar",
-      {buffer, builder.getF64FloatAttr(WeightForm::getNeutral(term))});
+  builder.write(aten::FillWith, {buffer, builder.getF64FloatAttr(
+                                             WeightForm::getNeutral(term))});
   return buffer;
 }
 
@@ -90,7 +89,7 @@ bool FormFinder::Replay::start() {
   for (auto [term, found] : llvm::enumerate(form->terms)) {
     if (found) {
       TensorValue buffer = getView(term, root);
-      builder.write("aten::copy_", {buffer, algebra.get(*form, term)});
+      builder.write(aten::CopyTo, {buffer, algebra.get(*form, term)});
     }
   }
   return true;
@@ -119,20 +118,19 @@ bool FormFinder::Replay::applyArithmetic(TorchOp writer) {
       finder.hasOwnCodes(other, getNumElements(target)))
     return false;
   TensorValue coefficient = finder.getCoefficient(
-      writer, 1, isOneOf(writer, {"aten::sub_"}) ? -*alpha : *alpha);
+      writer, 1, isOneOf(writer, {aten::SubFrom}) ? -*alpha : *alpha);
   auto update = [&](StringRef schema, Plane plane) {
     builder.write(schema, {getView(plane, target), coefficient});
     finder.blame(plane, writer, coefficient);
   };
-  if (isOneOf(writer, {"aten::add_", "aten::sub_"})) {
+  if (isOneOf(writer, {aten::AddTo, aten::SubFrom})) {
     if (buffers[Scale])
-      update("aten::add_.Tensor", Offset);
+      update(aten::AddTo, Offset);
     else
-      update("aten::sub_.Tensor", Zero);
+      update(aten::SubFrom, Zero);
     return true;
   }
-  StringRef schema = isOneOf(writer, {"aten::mul_"}) ? "aten::mul_.Tensor"
-                                                     : "aten::div_.Tensor";
+  StringRef schema = isOneOf(writer, {aten::MulBy}) ? aten::MulBy : aten::DivBy;
   update(schema, Scale);
   if (buffers[Offset])
     update(schema, Offset);
@@ -145,7 +143,7 @@ bool FormFinder::Replay::apply(TorchOp writer) {
   if (!target || writer.getRaw() || writer.getWrites() != ArrayRef<int64_t>{0})
     return false;
   // `tensor[part] *= scale` ends by copying the part onto itself.
-  if (writer.getSchema() == "aten::copy_" &&
+  if (writer.getSchema() == aten::CopyTo &&
       aliasing.getStorage(writer.getOperand(1)) == aliasing.getStorage(root)) {
     store(writer, read(writer.getTensor(1)));
     return true;
@@ -155,12 +153,12 @@ bool FormFinder::Replay::apply(TorchOp writer) {
       }))
     return false;
 
-  if (isOneOf(writer, {"aten::add_", "aten::sub_", "aten::mul_", "aten::div_"}))
+  if (isOneOf(writer, {aten::AddTo, aten::SubFrom, aten::MulBy, aten::DivBy}))
     return applyArithmetic(writer);
   StringRef schema = writer.getSchema();
-  if (schema == "aten::zero_" ||
-      (schema == "aten::fill_.Scalar" && getNumber(writer, 1) == 0) ||
-      (schema == "aten::masked_fill_.Scalar" && getNumber(writer, 2) == 0)) {
+  if (schema == aten::ZeroOut ||
+      (schema == aten::FillWith && getNumber(writer, 1) == 0) ||
+      (schema == aten::MaskedFillWith && getNumber(writer, 2) == 0)) {
     // Zero is zero at any scale, so the groups of the scale stay whole.
     for (size_t term : {kCodes, size_t{Zero}, size_t{Offset}}) {
       if (buffers[term]) {
@@ -170,9 +168,9 @@ bool FormFinder::Replay::apply(TorchOp writer) {
     }
     return true;
   }
-  if (schema != "aten::copy_" && schema != "aten::index_copy_" &&
-      schema != "aten::scatter_.src" &&
-      (schema != "aten::index_put_" || getNumber(writer, 3, 0) != 0))
+  if (schema != aten::CopyTo && schema != aten::IndexCopyTo &&
+      schema != aten::ScatterTo &&
+      (schema != aten::IndexPutTo || getNumber(writer, 3, 0) != 0))
     return false;
   store(writer, finder.find(cast<TensorValue>(writer.getOperands().back())));
   return true;

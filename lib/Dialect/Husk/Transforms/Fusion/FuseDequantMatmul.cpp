@@ -5,7 +5,7 @@
 #include "RowLookup.h"
 #include "UnknownUses.h"
 #include "husk/Dialect/Husk/Analysis/Entry.h"
-#include "husk/Dialect/Husk/IR/FunctionBook.h"
+#include "husk/Dialect/Husk/IR/OutlinedFunctions.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
 
 namespace husk {
@@ -23,7 +23,8 @@ class Fusion {
 public:
   Fusion(ModuleOp module, func::FuncOp entry)
       : entry(entry), layouts(module->getAttrOfType<ArrayAttr>(kLayoutsAttr)),
-        aliasing(entry.front()), provenance(entry, aliasing), book(module) {}
+        aliasing(entry.front()), provenance(entry, aliasing), outlined(module) {
+  }
 
   void run();
 
@@ -41,7 +42,7 @@ private:
   ArrayAttr layouts;
   Aliasing aliasing;
   Provenance provenance;
-  FunctionBook book;
+  OutlinedFunctions outlined;
   /// The ops that compute a weight.
   DenseSet<Operation *> inRecipes;
   /// The users of the weights that have been reported, and all that those
@@ -93,7 +94,7 @@ PackOp Fusion::pack(const Weight &weight, Type element,
       layouts && index < layouts.size() ? layouts[index] : Attribute();
   std::string reason = weight.obstacle;
   Culprit culprit = Culprit::of(user);
-  OpBuilder builder(user);
+  OpBuilder builder(entry.front().findAncestorOpInBlock(*user));
   PackOp pack;
   if (reason.empty()) {
     Recipe recipe = outline();
@@ -102,16 +103,16 @@ PackOp Fusion::pack(const Weight &weight, Type element,
     reason = given ? given.str() : recipe.obstacle;
     auto obstacle = dyn_cast_if_present<ObstacleAttr>(measured);
     if (reason.empty())
-      pack =
-          PackOp::create(builder, user.getLoc(),
-                         builder.getType<PackedType>(
-                             weight.rows, weight.columns, weight.device),
-                         index, book.add(std::move(recipe.function)).getValue(),
-                         recipe.sources, builder.getStrArrayAttr(recipe.planes),
-                         dyn_cast_if_present<LayoutAttr>(measured), obstacle,
-                         isGPU(weight.device) && !obstacle
-                             ? book.add(recipe.outlineUnfused(weight, element))
-                             : nullptr);
+      pack = PackOp::create(
+          builder, user.getLoc(),
+          builder.getType<PackedType>(weight.rows, weight.columns,
+                                      weight.device),
+          index, outlined.add(std::move(recipe.function)).getValue(),
+          recipe.sources, builder.getStrArrayAttr(recipe.planes),
+          dyn_cast_if_present<LayoutAttr>(measured), obstacle,
+          isGPU(weight.device) && !obstacle
+              ? outlined.add(recipe.outlineUnfused(weight, element))
+              : nullptr);
     if (pack && obstacle) {
       reason = obstacle.getText().str();
       if (Culprit found = recipe.blame(obstacle); found.schema)
@@ -161,7 +162,7 @@ DenseSet<Operation *> Fusion::findDecoders(ArrayRef<TorchOp> ops) const {
 }
 
 void Fusion::run() {
-  SmallVector<TorchOp> ops = llvm::to_vector(entry.getOps<TorchOp>());
+  SmallVector<TorchOp> ops = listCalls(entry.front());
   DenseSet<Operation *> decoders = findDecoders(ops);
   for (TorchOp op : ops) {
     std::optional<Product> product = Product::match(op, provenance);

@@ -13,8 +13,6 @@ namespace husk {
 using namespace mlir;
 using namespace husk;
 
-static constexpr StringLiteral kProduct = "aten::_int_mm";
-static constexpr StringLiteral kSum = "aten::sum.dim_IntList";
 /// The difference between an unsigned byte and its signed counterpart.
 static constexpr int64_t kShift = 128;
 /// A sum of this many signed bytes fits in an i32.
@@ -35,7 +33,7 @@ static Axis findAxis(Value matrix, int64_t dim) {
 /// The dimension of a matrix along which `op` makes sums that are exact in an
 /// i32, if it does.
 static std::optional<int64_t> getSummedDim(TorchOp op) {
-  if (!op || op.getSchema() != kSum || op.getRaw() || !op.getTensor(0))
+  if (!op || op.getSchema() != aten::Sum || op.getRaw() || !op.getTensor(0))
     return std::nullopt;
   auto dims = dyn_cast_if_present<ArrayAttr>(
       dyn_cast_if_present<Attribute>(op.getArgument(1)));
@@ -54,7 +52,7 @@ static std::optional<int64_t> getSummedDim(TorchOp op) {
 /// weight's columns, and nothing sees the product as it was before.
 static TorchOp findCompensation(TorchOp product) {
   Value result = product.getResult(0);
-  if (result.use_empty())
+  if (result.use_empty() || result.isUsedOutsideOfBlock(product->getBlock()))
     return {};
   auto sub = dyn_cast<TorchOp>(
       *llvm::min_element(result.getUsers(), [](Operation *a, Operation *b) {
@@ -62,14 +60,14 @@ static TorchOp findCompensation(TorchOp product) {
       }));
   if (!sub || sub.getRaw() || sub.getTensor(0) != result || !sub.getTensor(1) ||
       getNumber(sub, 2, 1) != 1 ||
-      !(sub.getSchema() == "aten::sub_.Tensor" ||
-        (sub.getSchema() == kSub && result.hasOneUse() &&
+      !(sub.getSchema() == aten::SubFrom ||
+        (sub.getSchema() == aten::Sub && result.hasOneUse() &&
          sub.getResult(0).getType() == result.getType())))
     return {};
 
   auto mul = sub.getTensor(1).getDefiningOp<TorchOp>();
-  if (!mul || mul.getSchema() != kMul || mul.getRaw() || !mul.getTensor(0) ||
-      getNumber(mul, 1) != kShift ||
+  if (!mul || mul.getSchema() != aten::Mul || mul.getRaw() ||
+      !mul.getTensor(0) || getNumber(mul, 1) != kShift ||
       !sub.getTensor(1).getType().getElementType().isSignlessInteger(32))
     return {};
   auto sum = mul.getTensor(0).getDefiningOp<TorchOp>();
@@ -87,7 +85,7 @@ static void makeSigned(TorchOp product) {
   TorchBuilder builder(product.getLoc(), product);
   Attribute shift = builder.getI64IntegerAttr(kShift);
   TensorValue input = product.getTensor(0), weight = product.getTensor(1);
-  input = builder.call("aten::bitwise_xor.Scalar", {input, shift},
+  input = builder.call(aten::BitwiseXor, {input, shift},
                        input.getType().getView(getShape(input)));
   product->setOperand(0, builder.convert(input, builder.getI8Type()));
 
@@ -106,11 +104,12 @@ static void makeSigned(TorchOp product) {
   builder.setInsertionPointAfter(product);
   Type i32 = builder.getI32Type();
   Value sums =
-      builder.call(kSum,
+      builder.call(aten::Sum,
                    {weight, builder.getI64ArrayAttr(0),
                     builder.getBoolAttr(false), TypeAttr::get(i32)},
                    result.getType().getDense(getShape(weight).back(), i32));
-  Value total = builder.call(kAdd, {result, sums, shift}, result.getType());
+  Value total =
+      builder.call(aten::Add, {result, sums, shift}, result.getType());
   result.replaceAllUsesExcept(total, total.getDefiningOp());
 }
 
@@ -123,11 +122,11 @@ static void replaceByProduct(TorchOp sum, int64_t dim) {
   auto type = cast<husk::TensorType>(sum.getResult(0).getType());
   Type i8 = builder.getI8Type();
   SmallVector<int64_t> row = {1, getShape(weight)[0]};
-  Value ones = builder.call("aten::ones",
+  Value ones = builder.call(aten::Ones,
                             {builder.getI64ArrayAttr(row), TypeAttr::get(i8)},
                             type.getDense(row, i8));
   TensorValue sums = builder.call(
-      kProduct, {ones, weight},
+      aten::IntMm, {ones, weight},
       type.getDense({1, getShape(weight)[1]}, builder.getI32Type()));
   sums = builder.reshape(builder.convert(sums, type.getElementType()),
                          type.getShape());
@@ -143,7 +142,7 @@ struct NormalizeIntegerProductsPass final
   void runOnOperation() override {
     func::FuncOp function = getOperation();
     auto isProduct = [](TorchOp op) {
-      return op.getSchema() == kProduct && !op.getRaw() && op.getTensor(0) &&
+      return op.getSchema() == aten::IntMm && !op.getRaw() && op.getTensor(0) &&
              op.getTensor(1) && op.getNumResults() == 1;
     };
     SmallVector<TorchOp> products = llvm::filter_to_vector(

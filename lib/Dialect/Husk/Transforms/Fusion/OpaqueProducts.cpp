@@ -1,5 +1,5 @@
-// The operators that hide a product with a quantized weight, and their
-// meanings. SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+// The meanings of the operators that hide a product with a quantized weight.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Product.h"
 
@@ -10,7 +10,7 @@ namespace {
 
 /// An operator that takes `(input, codes, ...)`.
 struct OpaqueProduct {
-  StringLiteral schema;
+  StringRef schema;
   /// Sets the weight's sizes, and says whether the other arguments fit them.
   bool (*measure)(TorchOp op, Weight &weight);
   /// Null if the codes are a plain matrix, and the next argument is their
@@ -113,19 +113,19 @@ static TensorValue splitNibbles(TorchBuilder &builder, TensorValue packed) {
   int64_t count = type.getNumElements() * getBits(type) / 8;
   husk::TensorType column = type.getDense({count, 1}, getByte(builder));
   TensorValue dense = builder.call(
-      "aten::contiguous", {packed},
+      aten::Contiguous, {packed},
       type.getDense(type.getShape(), type.getElementType()), /*isView=*/true);
   TensorValue bytes =
-      builder.call("aten::view.dtype",
+      builder.call(aten::ViewDtype,
                    {builder.reshape(dense, {type.getNumElements()}),
                     TypeAttr::get(getByte(builder))},
                    type.getDense(count, getByte(builder)), /*isView=*/true);
   bytes = builder.reshape(bytes, {count, 1});
-  Value low = builder.call("aten::bitwise_and.Scalar",
+  Value low = builder.call(aten::BitwiseAnd,
                            {bytes, builder.getI64IntegerAttr(15)}, column);
-  Value high = builder.call("aten::bitwise_right_shift.Tensor_Scalar",
+  Value high = builder.call(aten::RightShift,
                             {bytes, builder.getI64IntegerAttr(4)}, column);
-  return builder.callWithList("aten::cat", {low, high},
+  return builder.callWithList(aten::Cat, {low, high},
                               builder.getI64IntegerAttr(1),
                               type.getDense({count, 2}, getByte(builder)));
 }
@@ -136,7 +136,7 @@ static WeightForm unpackForCPU(TorchBuilder &builder, TorchOp op,
                                const Weight &weight) {
   TensorValue packed = op.getTensor(1);
   TensorValue codes =
-      builder.call("husk::unpack_int4", {packed},
+      builder.call(own::kUnpackInt4, {packed},
                    packed.getType().getDense({weight.rows, weight.columns},
                                              getByte(builder)));
   return makePairedForm(builder, weight, codes, op.getTensor(3));
@@ -152,7 +152,7 @@ static WeightForm unpackTiles(TorchBuilder &builder, TorchOp op,
       builder.reshape(splitNibbles(builder, op.getTensor(1)),
                       {shape[0], shape[1], 8, 4, shape[3], 2, 4});
   TensorValue codes = builder.call(
-      "aten::permute", {digits, builder.getI64ArrayAttr({0, 2, 1, 4, 6, 3, 5})},
+      aten::Permute, {digits, builder.getI64ArrayAttr({0, 2, 1, 4, 6, 3, 5})},
       digits.getType().getView({shape[0], 8, shape[1], shape[3], 4, 4, 2}),
       /*isView=*/true);
   return makePairedForm(builder, weight, codes, op.getTensor(3));
@@ -163,15 +163,15 @@ static WeightForm unpackRowwise(TorchBuilder &builder, TorchOp op,
                                 const Weight &weight) {
   TensorValue nibbles = splitNibbles(builder, op.getTensor(1));
   TensorValue codes =
-      builder.call("aten::bitwise_xor.Scalar",
-                   {nibbles, builder.getI64IntegerAttr(8)}, nibbles.getType());
+      builder.call(aten::BitwiseXor, {nibbles, builder.getI64IntegerAttr(8)},
+                   nibbles.getType());
   return makeForm(builder, weight, codes, op.getTensor(2), op.getTensor(3));
 }
 
 static constexpr std::array<OpaqueProduct, 5> kOpaqueProducts = {{
-    {"aten::_weight_int4pack_mm", measureTiles, unpackTiles},
-    {"aten::_weight_int4pack_mm_for_cpu", measureForCPU, unpackForCPU},
-    {"aten::_weight_int8pack_mm", measureScaled<1>, nullptr},
+    {aten::Int4Mm, measureTiles, unpackTiles},
+    {aten::Int4MmForCPU, measureForCPU, unpackForCPU},
+    {aten::Int8Mm, measureScaled<1>, nullptr},
     {"mslk::bf16i4bf16_rowwise", measureRowwise, unpackRowwise},
     {"quanto::qbytes_mm", measureScaled<2>, nullptr},
 }};

@@ -22,7 +22,7 @@ static TensorValue stripBatch(TensorValue operand, const Aliasing &aliasing) {
   while (!isMatrix(current)) {
     auto op = current.getDefiningOp<TorchOp>();
     if (!op || !op.getTensor(0) || op.getRaw() ||
-        !(keepsElementOrder(op) || op.getSchema() == "aten::expand") ||
+        !(keepsElementOrder(op) || op.getSchema() == aten::Expand) ||
         (op.getAliases().empty() &&
          (isWritten(current) || isWritten(op.getTensor(0)))) ||
         getShape(op.getTensor(0)).take_back(2) !=
@@ -43,10 +43,9 @@ static bool isPerRow(TensorValue tensor, int64_t rows) {
 
 std::optional<Product> Product::match(TorchOp op,
                                       const Provenance &provenance) {
-  if (!isMatrixProduct(op))
+  if (!op.is(Operator::Primitive))
     return matchOpaque(op, provenance);
-  // addmm, baddbmm and addmv take what they add first.
-  unsigned first = op.getSchema().contains("add") ? 1 : 0;
+  unsigned first = op.getMeaning() == Meaning::AddProduct ? 1 : 0;
   if (op.getNumResults() != 1 || !op.getTensor(0) || !op.getTensor(first) ||
       !op.getTensor(first + 1))
     return std::nullopt;
@@ -77,7 +76,7 @@ std::optional<Product> Product::match(TorchOp op,
     product.isOnLeft = isOnLeft;
     product.input = op.getTensor(first + isOnLeft);
     weight.isAdjoint = provenance.get(product.input).usesTangent &&
-                       op.getSchema() != "aten::_int_mm";
+                       op.getSchema() != aten::IntMm;
     if (weight.isAdjoint) {
       std::swap(weight.rows, weight.columns);
       weight.isTransposed = !weight.isTransposed;
@@ -128,7 +127,7 @@ void Product::absorbPrologue(const Provenance &provenance) {
   for (; op && keepsElementOrder(op);
        op = op.getTensor(0).getDefiningOp<TorchOp>())
     views.insert(views.begin(), op);
-  if (!op || op.getSchema() != kMul || op.getRaw() || !op.getTensor(0) ||
+  if (!op || op.getSchema() != aten::Mul || op.getRaw() || !op.getTensor(0) ||
       !op.getTensor(1) || !isRowScale(op.getTensor(1), weight, provenance) ||
       op.getTensor(0).getType() != op.getResult(0).getType() ||
       getShape(op.getResult(0)).back() != weight.rows ||
@@ -161,11 +160,10 @@ void Product::absorbEpilogue(const Provenance &provenance, bool absorbScale) {
           other.getType().getDevice() != weight.device ||
           type.getShape() != getShape(current))
         return;
-      if (next.getSchema() == kMul && absorbScale && !scale &&
+      if (next.getSchema() == aten::Mul && absorbScale && !scale &&
           isRowScale(other, weight, provenance))
         scale = other;
-      else if (next.getSchema() == "aten::add.Tensor" &&
-               getNumber(next, 2, 1) == 1 &&
+      else if (next.getSchema() == aten::Add && getNumber(next, 2, 1) == 1 &&
                other.getType().getElementType() == element)
         bias = other;
       else
@@ -213,12 +211,13 @@ Value Product::finish(TorchBuilder &builder, Value result,
                       TensorValue addend) const {
   auto type = cast<husk::TensorType>(result.getType());
   if (alpha != 1)
-    result = builder.call(kMul, {result, builder.getF64FloatAttr(alpha)}, type);
+    result =
+        builder.call(aten::Mul, {result, builder.getF64FloatAttr(alpha)}, type);
   // With a beta of zero, not even a NaN in the addend counts.
   if (!addend || beta == 0)
     return result;
-  return builder.call(kAdd, {result, addend, builder.getF64FloatAttr(beta)},
-                      type);
+  return builder.call(aten::Add,
+                      {result, addend, builder.getF64FloatAttr(beta)}, type);
 }
 
 void Product::replace(Value packed) const {
@@ -241,7 +240,7 @@ void Product::replace(Value packed) const {
     // weight @ input is the transpose of linear(input.mT, weight).
     TensorValue transposed = builder.transpose(
         createLinear(builder, builder.transpose(operand), weight, packed, {}));
-    result = builder.call("aten::contiguous", {transposed}, type);
+    result = builder.call(aten::Contiguous, {transposed}, type);
   } else if (TensorValue unflattened = findUnflattened(operand, type)) {
     result = createLinear(builder, unflattened, weight, packed, bias);
   } else {

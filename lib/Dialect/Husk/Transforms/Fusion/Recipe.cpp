@@ -46,13 +46,17 @@ Slice Slice::of(const Weight &weight, const Aliasing &aliasing) {
                        "compiled function";
     else
       slice.arguments.insert(value);
-    for (TorchOp writer : writers)
-      if (writer->isBeforeInBlock(user))
+    for (TorchOp writer : writers) {
+      if (!isa<func::FuncOp>(writer->getParentOp()))
+        slice.obstacle =
+            "the program writes to the weight; do that outside the "
+            "compiled function";
+      else if (comesBefore(writer, user))
         include(writer);
+    }
   }
   slice.ops = llvm::to_vector(ops);
-  llvm::sort(slice.ops,
-             [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
+  llvm::sort(slice.ops, comesBefore);
   return slice;
 }
 
@@ -60,7 +64,7 @@ void Weight::findObstacle(husk::TensorType type) {
   device = type.getDevice();
   Type element = type.getElementType();
   bool isInteger =
-      user.getSchema() == "aten::_int_mm" && element.isSignlessInteger(8);
+      user.getSchema() == aten::IntMm && element.isSignlessInteger(8);
   if (user.getGrad())
     obstacle =
         "the product needs a gradient, and the backward pass is not compiled";
@@ -175,14 +179,14 @@ OwningOpRef<func::FuncOp> Recipe::outlineUnfused(const Weight &weight,
   if (weight.isLookup) {
     Attribute place = builder.getAttr<OperandAttr>();
     result = TorchOp::create(
-                 builder, type, "aten::index.Tensor",
+                 builder, type, aten::Index,
                  builder.getArrayAttr({place, builder.getArrayAttr(place)}),
                  ValueRange{value, input})
                  .getResult(0);
-    result = builder.call("aten::contiguous", {result}, type);
+    result = builder.call(aten::Contiguous, {result}, type);
   } else if (weight.isOpaque) {
     // Such an operator may ask for a contiguous input.
-    Value dense = builder.call("aten::contiguous", {input}, input.getType());
+    Value dense = builder.call(aten::Contiguous, {input}, input.getType());
     Operation *copy = builder.clone(*user, mapping);
     copy->setOperand(0, dense);
     result = copy->getResult(0);
@@ -193,12 +197,12 @@ OwningOpRef<func::FuncOp> Recipe::outlineUnfused(const Weight &weight,
       if (!weight.scale)
         return unscaled;
       auto factors = cast<TensorValue>(mapping.lookup(weight.scale));
-      return builder.call(kMul,
+      return builder.call(aten::Mul,
                           {unscaled, builder.reshape(factors, {weight.rows})},
                           unscaled.getType());
     };
     TensorValue product = builder.call(
-        element.isInteger() ? "aten::_int_mm" : "aten::mm",
+        element.isInteger() ? aten::IntMm : aten::Mm,
         {weight.isAdjoint ? scale(input) : input,
          weight.isTransposed != weight.isAdjoint ? matrix
                                                  : builder.transpose(matrix)},

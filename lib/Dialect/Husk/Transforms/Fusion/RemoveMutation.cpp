@@ -29,10 +29,7 @@ static Type getComputeType(TorchOp op) {
 }
 
 static bool isRewritable(TorchOp op, const Aliasing &aliasing) {
-  if (!llvm::is_contained<StringRef>({"aten::add_", "aten::sub_", "aten::mul_",
-                                      "aten::div_", "aten::neg_",
-                                      "aten::addcmul_"},
-                                     op.getOperatorName()))
+  if (!op.is(Operator::HasPlainTwin))
     return false;
   TensorValue target = op.getTensor(0);
   if (!target || op.getNumResults() != 0 || op.getRaw() ||

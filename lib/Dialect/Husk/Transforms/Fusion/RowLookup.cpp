@@ -7,12 +7,12 @@ using namespace mlir;
 using namespace husk;
 
 static TensorValue findIndices(TorchOp op) {
-  if (op.getSchema() == "aten::embedding")
+  if (op.getSchema() == aten::Embedding)
     return op.getTensor(1);
-  if (op.getSchema() == "aten::index_select" && getNumber(op, 1) == 0 &&
+  if (op.getSchema() == aten::IndexSelect && getNumber(op, 1) == 0 &&
       op.getTensor(2) && op.getTensor(2).getType().getRank() == 1)
     return op.getTensor(2);
-  if (op.getSchema() != "aten::index.Tensor" || op.getNumOperands() != 2)
+  if (op.getSchema() != aten::Index || op.getNumOperands() != 2)
     return {};
   auto list = cast<ArrayAttr>(op.getArguments()[1]);
   return isa<OperandAttr>(list[0]) ? dyn_cast<TensorValue>(op.getOperand(1))
@@ -28,7 +28,7 @@ std::optional<RowLookup> RowLookup::match(TorchOp op,
   Type index = indices.getType().getElementType();
   Origin origin = provenance.get(value);
   // A mask is made of integers too, but has no scale and no table.
-  bool isMask = !origin.usesFloats && !isOneOf(op, {"aten::embedding"});
+  bool isMask = !origin.usesFloats && !isOneOf(op, {aten::Embedding});
   if ((!index.isSignlessInteger(64) && !index.isSignlessInteger(32)) ||
       !origin.isQuantizedWeight(/*allowArgument=*/true) || isMask ||
       2 * origin.information < getNumElements(value))

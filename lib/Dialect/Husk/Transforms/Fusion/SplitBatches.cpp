@@ -24,9 +24,9 @@ static void split(const Product &product, int64_t batch) {
   for (int64_t index = 0; index < batch; ++index) {
     TensorValue lhs = builder.select(op.getTensor(first), 0, index);
     TensorValue rhs = builder.select(op.getTensor(first + 1), 0, index);
-    pieces.push_back(builder.call("aten::mm", {lhs, rhs}, pieceType));
+    pieces.push_back(builder.call(aten::Mm, {lhs, rhs}, pieceType));
   }
-  Value stacked = builder.callWithList("aten::stack", pieces, {}, type);
+  Value stacked = builder.callWithList(aten::Stack, pieces, {}, type);
   op.getResult(0).replaceAllUsesWith(product.finish(
       builder, stacked, first ? op.getTensor(0) : TensorValue()));
   op.erase();

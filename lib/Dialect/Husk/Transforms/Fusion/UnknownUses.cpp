@@ -7,7 +7,7 @@ using namespace mlir;
 using namespace husk;
 
 /// The bits of an element, or 0 for a mask or an index.
-static unsigned getWidth(BlockArgument codes) {
+static unsigned getCodeBits(BlockArgument codes) {
   unsigned width = cast<husk::TensorType>(codes.getType())
                        .getElementType()
                        .getIntOrFloatBitWidth();
@@ -37,16 +37,18 @@ SmallVector<Weight> husk::findUnknownUses(func::FuncOp entry,
   DenseSet<Value> accounted, unpacked;
   // For each tensor of codes, where it first meets the call's own values.
   llvm::MapVector<Value, TorchOp> meetings;
-  for (TorchOp op : entry.getOps<TorchOp>()) {
+  for (TorchOp op : listCalls(entry.front())) {
     bool isUnknown = !op.isKnown() && !known.contains(op);
+    bool isShift = op.getMeaning() == Meaning::ShiftLeft ||
+                   op.getMeaning() == Meaning::ShiftRight;
     Origin weights, all;
     for (Value operand : op.getOperands()) {
       Origin origin = provenance.get(operand);
       all.join(origin);
-      if (origin.codes && op.getOperatorName().contains("shift"))
+      if (origin.codes && isShift)
         unpacked.insert(origin.codes);
       if (!origin.isQuantizedWeight(/*allowArgument=*/isUnknown) ||
-          !getWidth(origin.codes))
+          !getCodeBits(origin.codes))
         continue;
       weights.join(origin);
       if (isUnknown || known.contains(op))
@@ -54,7 +56,8 @@ SmallVector<Weight> husk::findUnknownUses(func::FuncOp entry,
     }
     if (!weights.codes)
       continue;
-    if (isUnknown && (getWidth(weights.codes) <= 8 || isMatrix(weights.codes)))
+    if (isUnknown &&
+        (getCodeBits(weights.codes) <= 8 || isMatrix(weights.codes)))
       found.push_back(
           describe(op, weights.codes,
                    "it goes into an operator that Husk does not know; "
@@ -70,7 +73,7 @@ SmallVector<Weight> husk::findUnknownUses(func::FuncOp entry,
   for (auto [value, op] : meetings) {
     auto codes = cast<BlockArgument>(value);
     if (!accounted.contains(codes) && isMatrix(codes) &&
-        (getWidth(codes) <= 8 || unpacked.contains(codes)) &&
+        (getCodeBits(codes) <= 8 || unpacked.contains(codes)) &&
         provenance.getAliasing().getWriters(codes).empty())
       found.push_back(describe(op, codes,
                                "it reaches no product that Husk knows, or only "

@@ -37,7 +37,7 @@ private:
 
 /// add(present, absent)  ->  present
 bool Flows::skipSum(TorchOp op) {
-  if (op.getSchema() != kAdd || op.getNumOperands() != 2 ||
+  if (op.getSchema() != aten::Add || op.getNumOperands() != 2 ||
       getNumber(op, 2, 1) != 1)
     return false;
   bool isSecond = get(op.getOperand(0)) == Flow::Absent;
@@ -68,7 +68,7 @@ void Flows::visit(TorchOp op) {
       continue;
     auto type = cast<husk::TensorType>(operand.get().getType());
     operand.set(builder.call(
-        "aten::zeros_like", {operand.get()},
+        aten::ZerosLike, {operand.get()},
         type.isContiguous() ? type : type.getView(type.getShape())));
   }
   set(op.getResults(), flow);

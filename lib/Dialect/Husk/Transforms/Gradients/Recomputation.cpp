@@ -3,11 +3,19 @@
 
 #include "Recomputation.h"
 #include "Fusion/Product.h"
-#include "husk/Dialect/Husk/Analysis/RowOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 
 using namespace mlir;
 using namespace husk;
+
+/// Whether `op` takes one quick pass over its operands.
+static bool isCheapToRepeat(TorchOp op) {
+  using enum Meaning;
+  return llvm::is_contained({Add, Sub, Mul, Div, Pow, Convert, Neg, Sqrt, Rsqrt,
+                             Exp, Tanh, Sigmoid, Relu, Silu, Gelu, Sum, Mean,
+                             Cat},
+                            op.getMeaning());
+}
 
 static bool isReturned(Value value) {
   return llvm::any_of(value.getUsers(), llvm::IsaPred<func::ReturnOp>);
@@ -91,7 +99,7 @@ void Recomputation::addIfCheap(Operation *op) {
                 call.getWrites().empty() &&
                 llvm::none_of(call.getResults(), isReturned);
   bool isCheap = call && hasOperands && op->getNumOperands() > 0 &&
-                 findRowOpKind(call) && isRepeatable(call);
+                 isCheapToRepeat(call) && isRepeatable(call);
   if (!isView && !isCheap && !isa<arith::ArithDialect>(op->getDialect()))
     return;
   repeated.insert(op);

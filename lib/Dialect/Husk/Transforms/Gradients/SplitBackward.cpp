@@ -115,7 +115,7 @@ void Splitter::keepBackward(ArrayRef<unsigned> present) {
     // Autograd may pass any strides.
     auto type = cast<husk::TensorType>(tangent.getType());
     Value given = addArgument(type.getView(type.getShape()), kTangentAttr);
-    mapping.map(tangent, builder.call("aten::contiguous", {given}, type,
+    mapping.map(tangent, builder.call(aten::Contiguous, {given}, type,
                                       /*isView=*/true));
     byPresence[llvm::is_contained(present, tangent.getResultNumber())]
         .push_back(given);
@@ -154,7 +154,7 @@ static void leaveAutograd(func::FuncOp function) {
   function.walk([](Operation *op) {
     auto call = dyn_cast<TorchOp>(op);
     if (isa<CheckpointOp>(op) ||
-        (call && call.getSchema() == "aten::requires_grad_"))
+        (call && call.getSchema() == aten::RequiresGrad))
       op->erase();
     else if (call)
       call.setGrad(false);
@@ -172,6 +172,9 @@ static LogicalResult checkMarks(func::FuncOp entry, TangentsOp tangents) {
     if (Operation *source = result.getDefiningOp();
         source && !source->isBeforeInBlock(tangents))
       return source->emitOpError("is in the backward pass, and yet returned");
+  for (Operation &op : entry.front())
+    if (op.getNumRegions() != 0)
+      return op.emitOpError("can't be in a function with a backward pass");
   if (!entry->hasAttr(kReturnsAttr))
     return entry.emitOpError("has not been desugared");
   return success();

@@ -2,9 +2,10 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "husk/Dialect/Husk/Analysis/Aliasing.h"
-#include "husk/Dialect/Husk/Analysis/Entry.h"
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Transforms/WalkPatternRewriteDriver.h"
 
 namespace husk {
 #define GEN_PASS_DEF_BOUNDATTENTIONPASS
@@ -22,10 +23,10 @@ static TensorValue findRepeated(TensorValue heads, TorchOp user) {
     return {};
   TorchOp copy = merge;
   if (auto clone = merge.getTensor(0).getDefiningOp<TorchOp>();
-      clone && isOneOf(clone, {"aten::clone"}))
+      clone && isOneOf(clone, {aten::Clone}))
     copy = clone;
   auto expand = copy.getTensor(0).getDefiningOp<TorchOp>();
-  if (!expand || !isOneOf(expand, {"aten::expand"}) ||
+  if (!expand || !isOneOf(expand, {aten::Expand}) ||
       isWrittenBetween(copy, user))
     return {};
   TensorValue source = expand.getTensor(0);
@@ -41,64 +42,6 @@ static TensorValue findRepeated(TensorValue heads, TorchOp user) {
   return fits ? source : TensorValue();
 }
 
-/// For an operator that lets a group of queries share one head of keys.
-static void shareHeads(TorchOp op) {
-  using namespace attention;
-  TensorValue keys = findRepeated(op.getTensor(Keys), op),
-              values = findRepeated(op.getTensor(Values), op);
-  if (!keys || !values || getShape(keys) != getShape(values))
-    return;
-  TorchBuilder builder(op.getLoc(), op);
-  for (auto [position, source] : {std::pair(Keys, keys), {Values, values}}) {
-    auto unsqueeze = source.getDefiningOp<TorchOp>();
-    bool isDirect = unsqueeze && isOneOf(unsqueeze, {"aten::unsqueeze"}) &&
-                    getNumber(unsqueeze, 1) == 2;
-    op->setOperand(position, isDirect ? unsqueeze.getTensor(0)
-                                      : builder.select(source, 2, 0));
-  }
-}
-
-static void replace(TorchOp op, StringRef schema, unsigned mask,
-                    unsigned factor) {
-  using namespace attention;
-  TorchBuilder builder(op.getLoc(), op);
-  op.getResult(0).replaceAllUsesWith(builder.call(
-      schema,
-      {op.getArgument(Query), op.getArgument(Keys), op.getArgument(Values),
-       op.getArgument(mask), op.getArgument(factor)},
-      cast<husk::TensorType>(op.getResult(0).getType())));
-  op.erase();
-}
-
-static void boundOnCPU(TorchOp op) {
-  using namespace attention;
-  if (getNumber(op, Dropout, 0) != 0)
-    return;
-  shareHeads(op);
-  if (getNumber(op, IsCausal, 0) == 0)
-    replace(op, kBoundedSchema, Mask, Factor);
-}
-
-/// On most GPUs the portable operator would repeat the heads again, and then
-/// use its slowest kernel, if it were given both groups and a mask.
-static void groupPortable(TorchOp op) {
-  using namespace attention::portable;
-  using attention::Keys, attention::Query, attention::Values;
-  if (getNumber(op, Dropout, 0) != 0 || getNumber(op, IsCausal, 0) != 0)
-    return;
-  auto hasHeads = [&](unsigned position) {
-    return getShape(op.getTensor(position)).size() == 4;
-  };
-  if (!hasHeads(Query) || !hasHeads(Keys) || !hasHeads(Values))
-    return;
-  shareHeads(op);
-  auto getHeads = [&](unsigned position) {
-    return getShape(op.getTensor(position))[1];
-  };
-  if (getHeads(Query) != getHeads(Keys) && getHeads(Keys) == getHeads(Values))
-    replace(op, attention::kGroupedSchema, Mask, Factor);
-}
-
 /// Whether `op` takes a query, keys and values, and only its first result is
 /// used. A backward pass uses the others, and needs the heads as they were.
 static bool givesOneResult(TorchOp op) {
@@ -108,24 +51,96 @@ static bool givesOneResult(TorchOp op) {
          op.getTensor(Keys) && op.getTensor(Values);
 }
 
+/// The keys and the values of `op` from before their heads were repeated, or
+/// else as they are.
+static std::pair<Value, Value> findSharedHeads(TorchOp op,
+                                               PatternRewriter &rewriter) {
+  using namespace attention;
+  TensorValue keys = findRepeated(op.getTensor(Keys), op),
+              values = findRepeated(op.getTensor(Values), op);
+  if (!keys || !values || getShape(keys) != getShape(values))
+    return {op.getTensor(Keys), op.getTensor(Values)};
+  TorchBuilder builder(op.getLoc(), rewriter);
+  auto dropCopies = [&](TensorValue source) {
+    auto unsqueeze = source.getDefiningOp<TorchOp>();
+    bool isDirect = unsqueeze && isOneOf(unsqueeze, {aten::Unsqueeze}) &&
+                    getNumber(unsqueeze, 1) == 2;
+    return isDirect ? unsqueeze.getTensor(0) : builder.select(source, 2, 0);
+  };
+  return {dropCopies(keys), dropCopies(values)};
+}
+
 namespace {
+
+/// attention(%q, repeat(%k), repeat(%v))  ->  attention(%q, %k, %v)
+struct ShareHeads final : OpRewritePattern<TorchOp> {
+  using Base::Base;
+  LogicalResult matchAndRewrite(TorchOp op,
+                                PatternRewriter &rewriter) const override {
+    using namespace attention;
+    if (!givesOneResult(op) ||
+        !(op.is(Operator::TakesGroups) ||
+          (isPlainAttention(op) &&
+           getNumber(op, getPlaces(op).dropout, 0) == 0)))
+      return rewriter.notifyMatchFailure(op, "it takes no groups of heads");
+    auto [keys, values] = findSharedHeads(op, rewriter);
+    if (keys == op.getTensor(Keys))
+      return rewriter.notifyMatchFailure(op, "no heads are repeated");
+    rewriter.modifyOpInPlace(op, [&] {
+      op->setOperand(Keys, keys);
+      op->setOperand(Values, values);
+    });
+    return success();
+  }
+};
+
+/// attention(%q, repeat(%k), repeat(%v), %mask)
+///   ->  husk.attention %q, %k, %v mask %mask
+struct RaiseAttention final : OpRewritePattern<TorchOp> {
+  using Base::Base;
+  LogicalResult matchAndRewrite(TorchOp op,
+                                PatternRewriter &rewriter) const override {
+    using namespace attention;
+    if (op.getMeaning() != Meaning::Attention || !givesOneResult(op))
+      return rewriter.notifyMatchFailure(op, "it is no plain attention");
+    Places places = getPlaces(op);
+    TensorValue query = op.getTensor(Query), mask = op.getTensor(places.mask);
+    auto scale = dyn_cast_if_present<Value>(op.getArgument(places.factor));
+    if (getNumber(op, places.dropout, 0) != 0 ||
+        getNumber(op, places.isCausal, 0) != 0 ||
+        (scale && !scale.getType().isF64()) ||
+        AttentionOp::findFault(query, op.getTensor(Keys), op.getTensor(Values),
+                               mask))
+      return rewriter.notifyMatchFailure(op, "husk.attention can't say it");
+    // On a GPU, only groups gain. The portable operator would repeat their
+    // heads again, and then use its slowest kernel.
+    if (op.getSchema() == aten::Attention &&
+        getShape(query)[AttentionOp::Heads] ==
+            getShape(op.getTensor(Keys))[AttentionOp::Heads] &&
+        !findRepeated(op.getTensor(Keys), op))
+      return rewriter.notifyMatchFailure(op, "it has no groups of heads");
+
+    auto [keys, values] = findSharedHeads(op, rewriter);
+    if (std::optional<double> factor = getNumber(op, places.factor))
+      scale = arith::ConstantOp::create(rewriter, op.getLoc(),
+                                        rewriter.getF64FloatAttr(*factor));
+    rewriter.replaceAllUsesWith(
+        op.getResult(0),
+        AttentionOp::create(rewriter, op.getLoc(), op.getResult(0).getType(),
+                            query, keys, values, mask, scale));
+    rewriter.eraseOp(op);
+    return success();
+  }
+};
+
 struct BoundAttentionPass final
     : husk::impl::BoundAttentionPassBase<BoundAttentionPass> {
   void runOnOperation() override {
-    func::FuncOp entry = getEntryFunction(getOperation());
-    if (!entry)
-      return signalPassFailure();
-    for (TorchOp op : llvm::make_early_inc_range(entry.getOps<TorchOp>())) {
-      if (!givesOneResult(op))
-        continue;
-      if (isPlainAttention(op))
-        boundOnCPU(op);
-      else if (op.getSchema() == attention::portable::kSchema)
-        groupPortable(op);
-      else if (isOneOf(op, {"aten::_scaled_dot_product_cudnn_attention",
-                            "aten::_scaled_dot_product_flash_attention"}))
-        shareHeads(op);
-    }
+    RewritePatternSet patterns(&getContext());
+    patterns.add<RaiseAttention>(&getContext(), /*benefit=*/2);
+    patterns.add<ShareHeads>(&getContext());
+    walkAndApplyPatterns(getOperation(), std::move(patterns));
   }
 };
+
 } // namespace

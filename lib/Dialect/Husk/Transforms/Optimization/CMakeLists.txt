@@ -3,6 +3,7 @@ add_husk_library(HuskOptimization
   CollapseViews.cpp
   FuseElementwise.cpp
   FuseEpilogues.cpp
+  MapBody.cpp
   MergeLaunches.cpp
   OverwriteGradients.cpp
   PlanMemory.cpp

@@ -6,6 +6,7 @@
 #include "husk/Dialect/Husk/Analysis/Entry.h"
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
+#include "mlir/Transforms/WalkPatternRewriteDriver.h"
 
 namespace husk {
 #define GEN_PASS_DEF_COLLAPSEVIEWSPASS
@@ -16,6 +17,39 @@ using namespace mlir;
 using namespace husk;
 
 namespace {
+
+/// view(t(t(view(%x))))  ->  view(%x), or %x
+struct CollapseView final : OpRewritePattern<TorchOp> {
+  CollapseView(MLIRContext *context, Aliasing &aliasing)
+      : Base(context), aliasing(aliasing) {}
+
+  LogicalResult matchAndRewrite(TorchOp op,
+                                PatternRewriter &rewriter) const override {
+    if (op.getNumResults() != 1 || !aliasing.isPrivate(op.getResult(0)))
+      return rewriter.notifyMatchFailure(op, "its result may be kept");
+    auto view = cast<TensorValue>(op.getResult(0));
+    auto [base, offset, depth] = resolveView(view);
+    husk::TensorType type = view.getType();
+    if (depth == 0 || !type.isContiguous() ||
+        type.getNumElements() != getNumElements(base) ||
+        (type != base.getType() && depth == 1))
+      return rewriter.notifyMatchFailure(op, "no shorter chain gives it");
+    TensorValue direct = base;
+    if (type != base.getType()) {
+      TorchBuilder builder(op.getLoc(), rewriter);
+      direct = builder.call(aten::View,
+                            {base, builder.getI64ArrayAttr(type.getShape())},
+                            type, /*isView=*/true);
+      aliasing.addAlias(direct, base);
+    }
+    // The analysis still knows `op`, so it is left for --husk-drop-dead-ops.
+    rewriter.replaceAllUsesWith(view, direct);
+    return success();
+  }
+
+  Aliasing &aliasing;
+};
+
 struct CollapseViewsPass final
     : husk::impl::CollapseViewsPassBase<CollapseViewsPass> {
   void runOnOperation() override {
@@ -23,27 +57,10 @@ struct CollapseViewsPass final
     if (!entry)
       return signalPassFailure();
     Aliasing aliasing(entry.front());
-    for (TorchOp op : llvm::to_vector(entry.getOps<TorchOp>())) {
-      if (op.getNumResults() != 1 || !aliasing.isPrivate(op.getResult(0)))
-        continue;
-      auto view = cast<TensorValue>(op.getResult(0));
-      auto [base, offset, depth] = resolveView(view);
-      husk::TensorType type = view.getType();
-      if (depth == 0 || !type.isContiguous() ||
-          type.getNumElements() != getNumElements(base))
-        continue;
-      TorchBuilder builder(op.getLoc(), op);
-      TensorValue direct = base;
-      if (type != base.getType() && depth == 1)
-        continue;
-      if (type != base.getType()) {
-        direct = builder.call("aten::view",
-                              {base, builder.getI64ArrayAttr(type.getShape())},
-                              type, /*isView=*/true);
-        aliasing.addAlias(direct, base);
-      }
-      view.replaceAllUsesWith(direct);
-    }
+    RewritePatternSet patterns(&getContext());
+    patterns.add<CollapseView>(&getContext(), aliasing);
+    walkAndApplyPatterns(entry, std::move(patterns));
   }
 };
+
 } // namespace

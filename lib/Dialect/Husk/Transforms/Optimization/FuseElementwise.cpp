@@ -1,13 +1,15 @@
 // Gathers chains of element-wise ops into husk.map ops.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "MapBody.h"
 #include "Views.h"
+#include "husk/Dialect/Husk/Analysis/Aliasing.h"
 #include "husk/Dialect/Husk/Analysis/Entry.h"
 #include "husk/Dialect/Husk/Analysis/RowOps.h"
-#include "husk/Dialect/Husk/IR/FunctionBook.h"
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
-#include "mlir/IR/IRMapping.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 namespace husk {
 #define GEN_PASS_DEF_FUSEELEMENTWISEPASS
@@ -34,44 +36,28 @@ static Chain findChain(TorchOp root) {
   for (size_t distance = 0;
        next && distance < kMaxDistance && chain.size() < kMaxOps;
        ++distance, next = next->getPrevNode()) {
+    // The chain runs where its root is.
+    if (mayChangeTensors(next))
+      break;
     auto op = dyn_cast<TorchOp>(next);
     if (!op)
       continue;
-    // The chain runs where its root is.
-    if (!op.getWrites().empty() || !op.isKnown())
-      break;
     if (!op->use_empty() &&
         llvm::all_of(op->getUsers(),
                      [&](Operation *user) { return chain.contains(user); }) &&
-        classifyRowOp(op) &&
-        getShape(op.getResult(0)).size() == leading.size() + 1 &&
+        isRowOp(op) && getShape(op.getResult(0)).size() == leading.size() + 1 &&
         getShape(op.getResult(0)).drop_back() == leading)
       chain.insert(op);
   }
   return chain;
 }
 
-static void outline(const Chain &chain, FunctionBook &book) {
+static void replaceByMap(const Chain &chain) {
   SetVector<Value> views;
   for (Operation *op : llvm::reverse(chain))
     for (Value operand : op->getOperands())
       if (!chain.contains(operand.getDefiningOp()))
         views.insert(operand);
-
-  Operation *root = chain.front();
-  OpBuilder builder(root->getContext());
-  Value result = root->getResult(0);
-  auto body = func::FuncOp::create(
-      root->getLoc(), "map",
-      builder.getFunctionType(ValueRange(views.getArrayRef()).getTypes(),
-                              result.getType()));
-  body.setPrivate();
-  builder.setInsertionPointToEnd(body.addEntryBlock());
-  IRMapping mapping;
-  mapping.map(views, body.getArguments());
-  for (Operation *op : llvm::reverse(chain))
-    builder.clone(*op, mapping);
-  func::ReturnOp::create(builder, root->getLoc(), mapping.lookup(result));
 
   SmallVector<Value> inputs;
   SmallVector<int64_t> offsets;
@@ -80,10 +66,24 @@ static void outline(const Chain &chain, FunctionBook &book) {
     inputs.push_back(resolved.base);
     offsets.push_back(resolved.depth ? resolved.offset : -1);
   }
-  builder.setInsertionPoint(root);
-  result.replaceAllUsesWith(
-      MapOp::create(builder, root->getLoc(), result.getType(),
-                    book.add(body).getValue(), inputs, offsets));
+  Value result = chain.front()->getResult(0);
+  ImplicitLocOpBuilder b(result.getLoc(), chain.front());
+  auto map = MapOp::create(
+      b, result.getType(), inputs, b.getDenseI64ArrayAttr(offsets),
+      b.getTypeArrayAttr(ValueRange(views.getArrayRef()).getTypes()));
+
+  Block *body = b.createBlock(&map.getBody());
+  IRMapping rows;
+  for (Value view : views)
+    rows.map(view, body->addArgument(
+                       MapOp::getRowType(cast<TensorValue>(view).getType()),
+                       view.getLoc()));
+  for (Operation *op : llvm::reverse(chain)) {
+    b.setLoc(op->getLoc());
+    rows.map(op->getResult(0), buildRow(b, cast<TorchOp>(op), rows));
+  }
+  YieldOp::create(b, rows.lookup(result));
+  result.replaceAllUsesWith(map);
   for (Operation *op : chain)
     op->erase();
 }
@@ -95,20 +95,20 @@ struct FuseElementwisePass final
     func::FuncOp entry = getEntryFunction(getOperation());
     if (!entry)
       return signalPassFailure();
-    FunctionBook book(getOperation());
     for (Operation *next = &entry.front().back(); next;
          next = next->getPrevNode()) {
       auto root = dyn_cast<TorchOp>(next);
-      if (!root || !classifyRowOp(root) ||
-          getWidth(root.getResult(0)) < kMinWidth ||
+      if (!root || !isRowOp(root) || getWidth(root.getResult(0)) < kMinWidth ||
           !findDimOrder(cast<husk::TensorType>(root.getResult(0).getType())))
         continue;
       Chain chain = findChain(root);
-      if (chain.size() < 2)
+      // On its own, any other op makes one pass over memory already.
+      if (chain.size() < 2 && root.getMeaning() != Meaning::Softmax &&
+          root.getMeaning() != Meaning::LayerNorm)
         continue;
       numFused += chain.size();
       next = root->getNextNode();
-      outline(chain, book);
+      replaceByMap(chain);
     }
   }
 };

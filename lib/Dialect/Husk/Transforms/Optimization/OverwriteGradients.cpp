@@ -5,6 +5,7 @@
 #include "husk/Dialect/Husk/Analysis/Entry.h"
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
+#include "mlir/Transforms/WalkPatternRewriteDriver.h"
 
 namespace husk {
 #define GEN_PASS_DEF_OVERWRITEGRADIENTSPASS
@@ -14,12 +15,9 @@ namespace husk {
 using namespace mlir;
 using namespace husk;
 
-/// Along the last dimension, the CPU's kernels sum a row before they write it.
 static bool canOverwrite(TorchOp op, const Aliasing &aliasing) {
-  if (!llvm::is_contained<StringRef>(
-          {"aten::_softmax_backward_data", "aten::_log_softmax_backward_data"},
-          op.getSchema()) ||
-      op.getGrad() || op.getNumOperands() != 2 || !op.getTensor(0) ||
+  if (!op.is(Operator::MayOverwriteFirst) || op.getGrad() ||
+      op.getNumOperands() != 2 || !op.getTensor(0) ||
       op.getArguments().size() != 4 || op.getNumResults() != 1)
     return false;
   TensorValue gradient = op.getTensor(0);
@@ -27,6 +25,7 @@ static bool canOverwrite(TorchOp op, const Aliasing &aliasing) {
   auto source = gradient.getDefiningOp<TorchOp>();
   std::optional<double> dim = getNumber(op, 2);
   return source && !source.getConstant() && gradient.hasOneUse() &&
+         source->getBlock() == op->getBlock() &&
          aliasing.getAliases(gradient).size() == 1 &&
          aliasing.isPrivate(gradient) && type == op.getResult(0).getType() &&
          type.isContiguous() && type.getDevice() == "cpu" &&
@@ -34,6 +33,31 @@ static bool canOverwrite(TorchOp op, const Aliasing &aliasing) {
 }
 
 namespace {
+
+/// %dx = backward(%dy, %y)  ->  backward.out(%dy, %y, out = %dy)
+struct OverwriteGradient final : OpRewritePattern<TorchOp> {
+  OverwriteGradient(MLIRContext *context, const Aliasing &aliasing)
+      : Base(context), aliasing(aliasing) {}
+
+  LogicalResult matchAndRewrite(TorchOp op,
+                                PatternRewriter &rewriter) const override {
+    if (!canOverwrite(op, aliasing))
+      return rewriter.notifyMatchFailure(op, "its gradient is still needed");
+    Value gradient = op.getOperand(0);
+    SmallVector<Attribute> arguments(op.getArguments().getValue());
+    arguments.push_back(rewriter.getAttr<OperandAttr>());
+    TorchOp::create(rewriter, op.getLoc(), TypeRange(),
+                    (op.getSchema() + ".out").str(),
+                    rewriter.getArrayAttr(arguments),
+                    ValueRange{gradient, op.getOperand(1), gradient})
+        .setWrites({2});
+    rewriter.replaceOp(op, gradient);
+    return success();
+  }
+
+  const Aliasing &aliasing;
+};
+
 struct OverwriteGradientsPass final
     : husk::impl::OverwriteGradientsPassBase<OverwriteGradientsPass> {
   void runOnOperation() override {
@@ -41,22 +65,10 @@ struct OverwriteGradientsPass final
     if (!entry)
       return signalPassFailure();
     Aliasing aliasing(entry.front());
-    for (TorchOp op : llvm::make_early_inc_range(entry.getOps<TorchOp>())) {
-      if (!canOverwrite(op, aliasing))
-        continue;
-      OpBuilder builder(op);
-      Value gradient = op.getOperand(0);
-      SmallVector<Attribute> arguments(op.getArguments().getValue());
-      arguments.push_back(builder.getAttr<OperandAttr>());
-      TorchOp::create(builder, op.getLoc(), TypeRange(),
-                      (op.getSchema() + ".out").str(),
-                      builder.getArrayAttr(arguments),
-                      ValueRange{gradient, op.getOperand(1), gradient})
-          .setWrites({2});
-      op.getResult(0).replaceAllUsesWith(gradient);
-      op.erase();
-      ++numOverwritten;
-    }
+    RewritePatternSet patterns(&getContext());
+    patterns.add<OverwriteGradient>(&getContext(), aliasing);
+    walkAndApplyPatterns(entry, std::move(patterns));
   }
 };
+
 } // namespace

@@ -31,7 +31,8 @@ static Operation *findLastUse(AllocOp op, const Aliasing &aliasing) {
   Operation *last = op;
   for (Value alias : aliasing.getAliases(op))
     for (Operation *user : alias.getUsers())
-      last = last->isBeforeInBlock(user) ? user : last;
+      if (comesBefore(last, user))
+        last = last->getBlock()->findAncestorOpInBlock(*user);
   return last;
 }
 

@@ -64,10 +64,11 @@ struct ShareValuesPass final
     // Arguments may share their storage, so any write outdates all of `recent`.
     DenseSet<Operation *, SameCall> lasting, recent;
     SmallVector<Operation *> repeated;
-    for (TorchOp op : entry.getOps<TorchOp>()) {
-      if (!op.getWrites().empty() || !op.isKnown())
+    for (Operation &next : entry.front()) {
+      if (mayChangeTensors(&next))
         recent.clear();
-      if (!isShareable(op, aliasing))
+      auto op = dyn_cast<TorchOp>(next);
+      if (!op || !isShareable(op, aliasing))
         continue;
       // Another stream might use a GPU's constant before it is ready.
       op.setConstant(

@@ -18,24 +18,19 @@ static bool isStatic(Value tensor) {
 static std::optional<int64_t> findOffset(TorchOp op) {
   TensorValue source = op.getTensor(0);
   if (!source || op.getNumOperands() != 1 || op.getGrad() || op.getRaw() ||
-      op.getOrdered() || op.getSchema() == "aten::view.dtype" ||
-      !isStatic(source) || !llvm::all_of(op.getResults(), isStatic))
+      op.getOrdered() || !isStatic(source) ||
+      !llvm::all_of(op.getResults(), isStatic))
     return std::nullopt;
-  if (isOneOf(op,
-              {"aten::view", "aten::_unsafe_view", "aten::alias",
-               "aten::detach", "aten::squeeze", "aten::unsqueeze",
-               "aten::expand", "aten::permute", "aten::transpose", "aten::t"}))
+  if (op.is(Operator::KeepsStart))
     return 0;
-  std::optional<double> dim = getNumber(op, 1, 0), start = getNumber(op, 2, 0);
-  if (!isOneOf(op, {"aten::slice", "aten::select"}) || !dim || !start)
-    return std::nullopt;
   husk::TensorType type = source.getType();
-  auto axis = static_cast<int64_t>(*dim < 0 ? *dim + type.getRank() : *dim);
-  if (axis < 0 || axis >= type.getRank())
+  std::optional<int64_t> dim = getDim(op, 1, type.getRank());
+  std::optional<double> start = getNumber(op, 2, 0);
+  if (!isOneOf(op, {aten::Slice, aten::Select}) || !dim || !start)
     return std::nullopt;
-  auto size = static_cast<double>(type.getShape()[axis]);
+  auto size = static_cast<double>(type.getShape()[*dim]);
   double first = std::clamp(*start < 0 ? *start + size : *start, 0.0, size);
-  return static_cast<int64_t>(first) * type.computeStrides()[axis];
+  return static_cast<int64_t>(first) * type.computeStrides()[*dim];
 }
 
 ResolvedView husk::resolveView(TensorValue view) {

@@ -1,8 +1,8 @@
 // Shares the functions that passes outline.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
-#ifndef HUSK_DIALECT_HUSK_IR_FUNCTIONBOOK_H
-#define HUSK_DIALECT_HUSK_IR_FUNCTIONBOOK_H
+#ifndef HUSK_DIALECT_HUSK_IR_OUTLINEDFUNCTIONS_H
+#define HUSK_DIALECT_HUSK_IR_OUTLINEDFUNCTIONS_H
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/BuiltinOps.h"
@@ -11,9 +11,9 @@
 namespace husk {
 
 /// Adds functions to a module, each distinct one once, under a name of its own.
-class FunctionBook {
+class OutlinedFunctions {
 public:
-  explicit FunctionBook(mlir::ModuleOp module) : symbols(module) {}
+  explicit OutlinedFunctions(mlir::ModuleOp module) : symbols(module) {}
 
   mlir::FlatSymbolRefAttr add(mlir::OwningOpRef<mlir::func::FuncOp> function) {
     std::string text;
@@ -32,4 +32,4 @@ private:
 
 } // namespace husk
 
-#endif // HUSK_DIALECT_HUSK_IR_FUNCTIONBOOK_H
+#endif // HUSK_DIALECT_HUSK_IR_OUTLINEDFUNCTIONS_H

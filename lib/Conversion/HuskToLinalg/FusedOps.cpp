@@ -1,0 +1,211 @@
+// Converts Husk's own fused ops, in the plainest way.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "Call.h"
+#include "husk/Dialect/Husk/IR/Formulas.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/Transforms/DialectConversion.h"
+
+using namespace mlir;
+using namespace husk;
+
+static Value toFloats(LinalgBuilder &b, Value tensor) {
+  return b.convertAll(tensor, getElementTypeOrSelf(tensor), b.getF32Type());
+}
+
+static Value convertOp(LinalgBuilder &b, DequantMatmulOp op,
+                       DequantMatmulOp::Adaptor own) {
+  Type input = op.getInput().getType().getElementType();
+  Type result = op.getType().getElementType(), type = getComputeType(result);
+  Value weight = b.convertAll(own.getWeight(), b.getF32Type(), type);
+  Value lhs = b.convertAll(own.getInput(), input, type);
+  Value sums = buildMatmul(
+      b, lhs, op.getTransposed() ? weight : b.permute(weight, {1, 0}));
+  if (own.getBias())
+    sums = b.apply<arith::AddFOp>(sums, toFloats(b, own.getBias()));
+  if (std::optional<Activation> activation = op.getActivation())
+    sums = b.map(type, sums, [&](ValueRange x) {
+      return buildActivation(b, *activation, x[0]);
+    });
+  return b.convertAll(sums, type, result);
+}
+
+static Value convertOp(LinalgBuilder &b, DequantRowsOp op,
+                       DequantRowsOp::Adaptor own) {
+  return b.convertAll(
+      buildLookup(b, own.getWeight(), 0, own.getIndices(), /*wraps=*/true),
+      b.getF32Type(), op.getType().getElementType());
+}
+
+static Value convertOp(LinalgBuilder &b, AttentionOp op,
+                       AttentionOp::Adaptor own) {
+  Type result = op.getType().getElementType(), type = getComputeType(result);
+  auto widen = [&](Value tensor) { return b.convertAll(tensor, result, type); };
+  Attention attention{widen(own.getQuery()), widen(own.getKeys()),
+                      widen(own.getValues()), own.getMask(),
+                      own.getScale() ? convertFloats(b, own.getScale(), type)
+                                     : Value()};
+  return b.convertAll(attention.build(b), type, result);
+}
+
+/// The elements of `input` that `view` shows from `offset` on.
+static Value readView(LinalgBuilder &b, Value input, husk::TensorType view,
+                      int64_t offset) {
+  int64_t count = cast<ShapedType>(input.getType()).getNumElements();
+  Value flat = b.reshape(input, {b.getIndexAttr(count)});
+  return b.generate(
+      getAsIndexOpFoldResult(b.getContext(), view.getShape()),
+      view.getElementType(), {}, [&](ValueRange) -> Value {
+        Value at = b.index(offset);
+        for (auto [position, stride] :
+             llvm::zip(b.getPositions(view.getRank()), view.computeStrides()))
+          at = arith::AddIOp::create(
+              b, at, arith::MulIOp::create(b, position, b.index(stride)));
+        return tensor::ExtractOp::create(b, flat, at);
+      });
+}
+
+/// What an op in the body of a map computes, for all rows at once.
+static Value convertRowOp(LinalgBuilder &b, Operation *op, Sizes sizes,
+                          ArrayRef<Value> operands) {
+  Type type = op->getResult(0).getType(), element = getElementTypeOrSelf(type);
+  auto row = dyn_cast<VectorType>(type);
+  sizes.back() = b.getIndexAttr(row ? row.getNumElements() : 1);
+  if (auto reduction = dyn_cast<vector::ReductionOp>(op))
+    return b.reduce(reduction.getKind() == vector::CombiningKind::ADD
+                        ? arith::AtomicRMWKind::addf
+                        : arith::AtomicRMWKind::maximumf,
+                    operands[0], std::ssize(sizes) - 1);
+  if (auto insert = dyn_cast<vector::InsertStridedSliceOp>(op)) {
+    Sizes offsets(sizes.size(), b.getIndexAttr(0)),
+        steps(sizes.size(), b.getIndexAttr(1));
+    offsets.back() =
+        b.getIndexAttr(cast<IntegerAttr>(insert.getOffsets()[0]).getInt());
+    return tensor::InsertSliceOp::create(b, operands[0], operands[1], offsets,
+                                         b.getSizes(operands[0]), steps);
+  }
+  return b.generate(sizes, element, operands, [&](ValueRange x) -> Value {
+    if (isa<vector::BroadcastOp>(op))
+      return x[0];
+    if (auto constant = dyn_cast<arith::ConstantOp>(op); constant && row)
+      return arith::ConstantOp::create(
+          b, cast<SplatElementsAttr>(constant.getValue())
+                 .getSplatValue<TypedAttr>());
+    return b
+        .create(b.getLoc(), op->getName().getIdentifier(), x.drop_back(),
+                element, op->getAttrs())
+        ->getResult(0);
+  });
+}
+
+static Value convertOp(LinalgBuilder &b, MapOp op, MapOp::Adaptor own) {
+  SmallVector<Value> views(own.getInputs());
+  SmallVector<Sizes> leading = {
+      Sizes(op.getType().getRank() - 1, b.getIndexAttr(1))};
+  for (auto [number, view] : llvm::enumerate(views)) {
+    if (int64_t offset = op.getOffsets()[number]; offset >= 0)
+      view = readView(b, view, op.getView(number), offset);
+    leading.emplace_back(
+        ArrayRef(b.getSizes(view)).drop_back(getRank(view) > 0));
+  }
+  Sizes sizes = b.broadcast(leading);
+  for (auto [size, known] : llvm::zip(sizes, op.getType().getShape()))
+    size = ShapedType::isStatic(known) ? b.getIndexAttr(known) : size;
+
+  // Each value of the body becomes a tensor with all of the result's rows.
+  IRMapping tensors;
+  sizes.emplace_back();
+  for (auto [number, view] : llvm::enumerate(views)) {
+    sizes.back() = b.getIndexAttr(getWidth(op.getView(number)));
+    tensors.map(op.getBody().getArgument(number),
+                b.generate(sizes, getElementTypeOrSelf(view), view,
+                           [](ValueRange x) { return x[0]; }));
+  }
+  for (Operation &inner : op.getBody().front().without_terminator())
+    tensors.map(
+        inner.getResult(0),
+        convertRowOp(b, &inner, sizes,
+                     llvm::map_to_vector(inner.getOperands(), [&](Value row) {
+                       return tensors.lookup(row);
+                     })));
+  return tensors.lookup(op.getYielded());
+}
+
+namespace {
+
+template <typename Op>
+struct ConvertFusedOp final : OpConversionPattern<Op> {
+  using OpConversionPattern<Op>::OpConversionPattern;
+  LogicalResult
+  matchAndRewrite(Op op, typename Op::Adaptor adaptor,
+                  ConversionPatternRewriter &rewriter) const override {
+    LinalgBuilder b(op.getLoc(), rewriter);
+    rewriter.replaceOp(
+        op, b.castTo(convertOp(b, op, adaptor),
+                     this->getTypeConverter()->convertType(op.getType())));
+    return success();
+  }
+};
+
+/// pack @recipe(%q, %s)  ->  (codes - zero) * scale + offset, of call
+/// @recipe(%q, %s)
+struct ConvertPack final : OpConversionPattern<PackOp> {
+  ConvertPack(const TypeConverter &converter, ModuleOp module)
+      : OpConversionPattern(converter, module.getContext()) {
+    // The types are taken now, while they still have their signedness.
+    for (func::FuncOp function : module.getOps<func::FuncOp>())
+      recipes[function.getSymNameAttr()] = function.getFunctionType();
+  }
+
+  LogicalResult
+  matchAndRewrite(PackOp op, OpAdaptor adaptor,
+                  ConversionPatternRewriter &rewriter) const override {
+    LinalgBuilder b(op.getLoc(), rewriter);
+    ArrayRef<Type> types =
+        recipes.lookup(op.getRecipeAttr().getAttr()).getResults();
+    SmallVector<Type> converted;
+    if (failed(getTypeConverter()->convertTypes(types, converted)))
+      return rewriter.notifyMatchFailure(op,
+                                         "its recipe gives an unknown type");
+    auto call = func::CallOp::create(b, op.getRecipe(), converted,
+                                     adaptor.getSources());
+    auto getTerm = [&](size_t number) {
+      Type element = cast<husk::TensorType>(types[number]).getElementType();
+      return b.reshape(
+          b.convertAll(call.getResult(number), element, b.getF32Type()),
+          {b.getIndexAttr(op.getType().getRows()),
+           b.getIndexAttr(op.getType().getColumns())});
+    };
+    auto getPlane = [&](Plane plane) {
+      const Attribute *found =
+          llvm::find(op.getPlanes(), b.getStringAttr(kPlaneNames[plane]));
+      return found == op.getPlanes().end()
+                 ? Value()
+                 : getTerm(1 + (found - op.getPlanes().begin()));
+    };
+    Value weight = getTerm(0);
+    if (Value zero = getPlane(Zero))
+      weight = b.apply<arith::SubFOp>(weight, zero);
+    if (Value scale = getPlane(Scale))
+      weight = b.apply<arith::MulFOp>(weight, scale);
+    if (Value offset = getPlane(Offset))
+      weight = b.apply<arith::AddFOp>(weight, offset);
+    rewriter.replaceOp(op, weight);
+    return success();
+  }
+
+  DenseMap<StringAttr, FunctionType> recipes;
+};
+
+} // namespace
+
+void husk::populateFusedOpPatterns(const TypeConverter &converter,
+                                   ModuleOp module,
+                                   RewritePatternSet &patterns) {
+  patterns.add<ConvertFusedOp<AttentionOp>, ConvertFusedOp<DequantMatmulOp>,
+               ConvertFusedOp<DequantRowsOp>, ConvertFusedOp<MapOp>>(
+      converter, module.getContext());
+  patterns.add<ConvertPack>(converter, module);
+}

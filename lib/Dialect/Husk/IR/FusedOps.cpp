@@ -1,0 +1,176 @@
+// Verifiers of packed weights, of their products and of attention.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#include "Verification.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "mlir/Interfaces/FunctionInterfaces.h"
+
+using namespace mlir;
+using namespace husk;
+
+void PackOp::getEffects(
+    SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
+  // Like a guard, it can make the program stop.
+  if (getObstacle())
+    effects.emplace_back(MemoryEffects::Write::get());
+}
+
+LogicalResult PackOp::verify() {
+  if (getObstacle() && (getLayout() || !use_empty()))
+    return emitOpError("has an obstacle, so it can have no layout and no use");
+  llvm::SmallDenseSet<StringRef> seen;
+  for (StringRef name : getPlanes().getAsValueRange<StringAttr>())
+    if (!llvm::is_contained(kPlaneNames, std::string_view(name)) ||
+        !seen.insert(name).second)
+      return emitOpError("may list each of \"scale\", \"zero\" and \"offset\" "
+                         "once, but lists ")
+             << getPlanes();
+  return success();
+}
+
+LogicalResult PackOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto recipe = cast_if_present<FunctionOpInterface>(
+      lookupOrComplain<FunctionOpInterface>(*this, symbols, getRecipeAttr(),
+                                            "a function"));
+  if (!recipe ||
+      (getUnfused() && !lookupOrComplain<FunctionOpInterface>(
+                           *this, symbols, getUnfusedAttr(), "a function")))
+    return failure();
+  if (TypeRange(recipe.getArgumentTypes()) != getSources().getTypes())
+    return emitOpError("has sources that its recipe does not take");
+  if (recipe.getNumResults() != getPlanes().size() + 1)
+    return emitOpError("needs a recipe that returns the codes and ")
+           << getPlanes().size() << " planes";
+  int64_t size = getType().getRows() * getType().getColumns();
+  for (Type type : recipe.getResultTypes()) {
+    auto tensor = dyn_cast<husk::TensorType>(type);
+    if (!tensor || !tensor.hasStaticShape() || tensor.getNumElements() != size)
+      return emitOpError("needs tensors of ")
+             << size << " elements from its recipe, but gets " << type;
+  }
+  return success();
+}
+
+/// Checks that the result of `op` is contiguous, with this shape and type, and
+/// that all is on the weight's device.
+static LogicalResult verifyResult(Operation *op, ArrayRef<int64_t> shape,
+                                  Type element) {
+  auto type = cast<husk::TensorType>(op->getResult(0).getType());
+  StringRef device = cast<PackedType>(op->getOperand(1).getType()).getDevice();
+  if (failed(verifyCompatibleShape(shape, type.getShape())) ||
+      type != husk::TensorType::get(type.getShape(), element, device))
+    return op->emitOpError("must give ")
+           << husk::TensorType::get(shape, element, device) << ", not " << type;
+  for (Type operand : op->getOperandTypes())
+    if (auto tensor = dyn_cast<husk::TensorType>(operand);
+        tensor && tensor.getDevice() != device)
+      return op->emitOpError("has its weight on ")
+             << device << ", but an operand on " << tensor.getDevice();
+  return success();
+}
+
+LogicalResult DequantRowsOp::verify() {
+  husk::TensorType indices = getIndices().getType();
+  if (!indices.getElementType().isSignlessInteger(64))
+    return emitOpError("takes i64 indices, not ") << indices.getElementType();
+  Type element = getType().getElementType();
+  if (!isActivationType(element))
+    return emitOpError("gives f32, bf16 or f16, not ") << element;
+  SmallVector<int64_t> shape(indices.getShape());
+  shape.push_back(getWeight().getType().getColumns());
+  return verifyResult(*this, shape, element);
+}
+
+LogicalResult DequantMatmulOp::verify() {
+  husk::TensorType input = getInput().getType();
+  PackedType weight = getWeight().getType();
+  Type element = input.getElementType();
+  if (element.isSignlessInteger(8)) {
+    auto pack = getWeight().getDefiningOp<PackOp>();
+    if (getBias() || (pack && !pack.getPlanes().empty()))
+      return emitOpError("takes neither a bias nor planes with an i8 input");
+    element = IntegerType::get(getContext(), 32);
+  } else if (!isActivationType(element)) {
+    return emitOpError("takes f32, bf16, f16 or i8 activations, not ")
+           << element;
+  }
+  int64_t inputs = weight.getColumns(), outputs = weight.getRows();
+  if (getTransposed()) {
+    if (getBias() || getActivation() || element.isInteger())
+      return emitOpError("is transposed, and so takes floats, and neither a "
+                         "bias nor an activation");
+    std::swap(inputs, outputs);
+  }
+  if (input.getRank() == 0 ||
+      failed(verifyCompatibleDims({input.getShape().back(), inputs})))
+    return emitOpError("needs an input whose last size is ")
+           << inputs << ", but has " << input;
+
+  SmallVector<int64_t> shape(input.getShape());
+  shape.back() = outputs;
+  if (failed(verifyResult(*this, shape, element)))
+    return failure();
+  bool hasEpilogue = input.getDevice() == "cpu" && !element.isInteger();
+  if (getActivation() && !hasEpilogue)
+    return emitOpError("takes an activation only for floats on the CPU");
+  if (TensorValue bias = getBias();
+      bias && !(hasEpilogue && bias.getType() == getType()))
+    if (bias.getType().getElementType() != element ||
+        bias.getType().getShape() != ArrayRef(weight.getRows()))
+      return emitOpError("needs a bias of ")
+             << weight.getRows() << " x " << element << ", but has "
+             << bias.getType();
+  return success();
+}
+
+static bool mayBeEqual(int64_t a, int64_t b) {
+  return succeeded(verifyCompatibleDims({a, b}));
+}
+
+const char *AttentionOp::findFault(Value query, Value keys, Value values,
+                                   Value mask) {
+  auto getType = [](Value tensor) {
+    return cast<husk::TensorType>(tensor.getType());
+  };
+  husk::TensorType type = getType(query);
+  for (husk::TensorType other : {type, getType(keys), getType(values)})
+    if (other.getRank() != 4 || !other.getElementType().isFloat() ||
+        other.getElementType() != type.getElementType() ||
+        other.getDevice() != type.getDevice())
+      return "a query, keys and values of rank 4, with one float type and one "
+             "device";
+  ArrayRef<int64_t> own = type.getShape(), shared = getType(keys).getShape();
+  if (!mayBeEqual(own[Batch], shared[Batch]) ||
+      !mayBeEqual(own[Width], shared[Width]) ||
+      failed(verifyCompatibleShape(shared.drop_back(),
+                                   getType(values).getShape().drop_back())))
+    return "keys with the query's batch and width, and a value for each";
+  if (own[Heads] <= 0 || shared[Heads] <= 0 || own[Heads] % shared[Heads])
+    return "a known number of heads, which is a multiple of that of the keys";
+  if (!mask)
+    return nullptr;
+  Type element = getType(mask).getElementType();
+  if (!element.isFloat() && !(element.isInteger(1) && isGPU(type.getDevice())))
+    return "a mask of floats, or on a GPU of i1";
+  std::array scores = {own[Batch], own[Heads], own[Rows], shared[Rows]};
+  bool fits = getType(mask).getRank() <= 4;
+  for (auto [size, wanted] : llvm::zip(llvm::reverse(getType(mask).getShape()),
+                                       llvm::reverse(scores)))
+    fits &= size == 1 || mayBeEqual(size, wanted);
+  return fits ? nullptr : "a mask that can be broadcast to the scores";
+}
+
+LogicalResult AttentionOp::verify() {
+  if (const char *fault =
+          findFault(getQuery(), getKeys(), getValues(), getMask()))
+    return emitOpError("needs ") << fault;
+  husk::TensorType query = getQuery().getType();
+  SmallVector<int64_t> shape(query.getShape());
+  shape[Width] = getWidth(getValues().getType());
+  if (failed(verifyCompatibleShape(shape, getType().getShape())) ||
+      getType().getElementType() != query.getElementType())
+    return emitOpError("must give ")
+           << query.getDense(shape, query.getElementType()) << ", not "
+           << getType();
+  return success();
+}

@@ -1,0 +1,79 @@
+// RUN: husk-opt %s --split-input-file --verify-diagnostics
+
+!x = !husk.tensor<4x8xf32>
+func.func @unknown_function(%x: !x) {
+  %0 = husk.map (%x) offsets [-1] views [!x] : (!x) -> !x {
+  ^bb0(%row: vector<8xf32>):
+    // expected-error @below {{can't be a part of a husk.map in this form}}
+    %1 = math.sin %row : vector<8xf32>
+    husk.yield %1 : vector<8xf32>
+  }
+  return
+}
+
+// -----
+
+!x = !husk.tensor<4x8xbf16>
+func.func @narrow_arithmetic(%x: !x) {
+  %0 = husk.map (%x) offsets [-1] views [!x] : (!x) -> !x {
+  ^bb0(%row: vector<8xbf16>):
+    // expected-error @below {{can't be a part of a husk.map in this form}}
+    %1 = arith.addf %row, %row : vector<8xbf16>
+    husk.yield %1 : vector<8xbf16>
+  }
+  return
+}
+
+// -----
+
+!x = !husk.tensor<4x8xf32>
+func.func @other_row(%x: !x) {
+  // expected-error @below {{needs a body that yields 'vector<16xf32>'}}
+  %0 = husk.map (%x) offsets [-1] views [!x] : (!x) -> !husk.tensor<4x16xf32> {
+  ^bb0(%row: vector<8xf32>):
+    husk.yield %row : vector<8xf32>
+  }
+  return
+}
+
+// -----
+
+!x = !husk.tensor<4x8xf32>
+func.func @outside(%x: !x) {
+  // expected-error @below {{at 1 in}}
+  %0 = husk.map (%x) offsets [1] views [!x] : (!x) -> !x {
+  ^bb0(%row: vector<8xf32>):
+    husk.yield %row : vector<8xf32>
+  }
+  return
+}
+
+// -----
+
+!q = !husk.tensor<1x4x1x16xf32>
+!k = !husk.tensor<1x3x9x16xf32>
+func.func @heads(%q: !q, %k: !k) {
+  // expected-error @below {{a multiple of that of the keys}}
+  %0 = husk.attention %q, %k, %k : (!q, !k, !k) -> !q
+  return
+}
+
+// -----
+
+!q = !husk.tensor<1x4x1x16xf32>
+!k = !husk.tensor<1x2x9x16xf32>
+func.func @mask(%q: !q, %k: !k, %mask: !husk.tensor<8xf32>) {
+  // expected-error @below {{a mask that can be broadcast to the scores}}
+  %0 = husk.attention %q, %k, %k mask %mask : (!q, !k, !k, !husk.tensor<8xf32>) -> !q
+  return
+}
+
+// -----
+
+// expected-error @below {{has the unknown attribute "husk.sate"}}
+func.func private @misspelt(%x: !husk.tensor<f32> {husk.sate})
+
+// -----
+
+// expected-error @below {{has "husk.returns", which must be a list of objects, literals and results}}
+func.func private @no_such_result() attributes {husk.returns = [#husk.result<0>]}

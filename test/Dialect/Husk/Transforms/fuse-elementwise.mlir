@@ -1,0 +1,62 @@
+// RUN: husk-opt %s --husk-fuse-elementwise --husk-drop-dead-ops --split-input-file | FileCheck %s
+
+// A norm becomes one map, which reads a slice by its offset.
+
+!x = !husk.tensor<4x64xf32>
+!h = !husk.tensor<4x32xf32>
+!s = !husk.tensor<4x32xf32, strides [64, 1]>
+!r = !husk.tensor<4x1xf32>
+
+// CHECK-LABEL: @main
+// CHECK-NEXT: %[[Y:.*]] = husk.map (%arg0) offsets [32]
+// CHECK-NEXT: ^bb0(%[[ROW:.*]]: vector<32xf32>):
+// CHECK-NEXT: %[[SQUARES:.*]] = arith.mulf %[[ROW]], %[[ROW]]
+// CHECK-NEXT: vector.reduction <add>, %[[SQUARES]]
+// CHECK: math.sqrt
+// CHECK: return %[[Y]]
+func.func @main(%x: !x) -> !h {
+  %half = husk.op "aten::slice.Tensor"(%x, 1, 32, 64) aliases [0] : (!x) -> !s
+  %0 = husk.op "aten::pow.Tensor_Scalar"(%half, 2) : (!s) -> !h
+  %1 = husk.op "aten::mean.dim"(%0, [-1], true) : (!h) -> !r
+  %2 = husk.op "aten::rsqrt"(%1) : (!r) -> !r
+  %3 = husk.op "aten::mul.Tensor"(%half, %2) : (!s, !r) -> !h
+  return %3 : !h
+}
+
+// -----
+
+// Nothing moves, or is shared, across a write.
+
+!x = !husk.tensor<64xf32>
+
+// CHECK-LABEL: @main
+// CHECK-NEXT: %[[OLD:.*]] = husk.op "aten::exp"
+// CHECK-NEXT: aten::zero_
+// CHECK-NEXT: husk.map (%arg0, %[[OLD]])
+func.func @main(%x: !x) -> !x {
+  %0 = husk.op "aten::exp"(%x) : (!x) -> !x
+  husk.op "aten::zero_"(%x) writes [0] : (!x) -> ()
+  %1 = husk.op "aten::exp"(%x) : (!x) -> !x
+  %2 = husk.op "aten::add.Tensor"(%0, %1) : (!x, !x) -> !x
+  return %2 : !x
+}
+
+// -----
+
+// A softmax is a map on its own, and rounds once.
+
+!x = !husk.tensor<?x64xbf16>
+
+// CHECK-LABEL: @main
+// CHECK-NEXT: husk.map (%arg0)
+// CHECK: arith.extf
+// CHECK-NEXT: vector.reduction <maximumf>
+// CHECK: math.exp
+// CHECK-NEXT: vector.reduction <add>
+// CHECK-NOT: arith.extf
+// CHECK: arith.truncf
+// CHECK-NEXT: husk.yield
+func.func @main(%x: !x) -> !x {
+  %0 = husk.op "aten::_softmax"(%x, -1, false) : (!x) -> !x
+  return %0 : !x
+}
