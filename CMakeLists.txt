@@ -35,7 +35,7 @@ if(HUSK_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 include_directories(include)
-include_directories(SYSTEM "${PROJECT_BINARY_DIR}/include") # What TableGen writes.
+include_directories(SYSTEM "${PROJECT_BINARY_DIR}/include") # What TableGen and flatc write.
 
 # A wheel keeps everything inside the package.
 if(SKBUILD)
@@ -44,6 +44,11 @@ if(SKBUILD)
   set(CMAKE_INSTALL_INCLUDEDIR husk/include)
 endif()
 include(GNUInstallDirs)
+set(husk_package "${CMAKE_INSTALL_LIBDIR}/cmake/Husk")
+
+find_path(HUSK_FLATBUFFERS flatbuffers/flatbuffers.h REQUIRED)
+include_directories(SYSTEM "${HUSK_FLATBUFFERS}")
+add_subdirectory(include/husk/Schema)
 
 if(HUSK_BUILD_COMPILER)
   include(third_party/MLIR.cmake)
@@ -61,6 +66,12 @@ if(HUSK_BUILD_RUNTIME)
   add_subdirectory(tools/husk-run)
 endif()
 add_subdirectory(lib)
+
+include(CMakePackageConfigHelpers)
+configure_file(cmake/HuskConfig.cmake.in HuskConfig.cmake @ONLY)
+write_basic_package_version_file(HuskConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES "${PROJECT_BINARY_DIR}/HuskConfig.cmake" "${PROJECT_BINARY_DIR}/HuskConfigVersion.cmake"
+  DESTINATION "${husk_package}")
 
 if(HUSK_BUILD_TESTS)
   enable_testing()

@@ -6,10 +6,16 @@ Python_add_library(HuskPython MODULE WITH_SOABI
   extension/Files.cpp
   extension/Guard.cpp
   extension/Module.cpp
-  extension/Simulation.cpp)
+  extension/Schema.cpp)
 set_target_properties(HuskPython PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden)
 target_compile_definitions(HuskPython PRIVATE HUSK_TORCH_VERSION="${HUSK_TORCH_VERSION}")
 target_link_libraries(HuskPython PRIVATE HuskFiles Husk::TorchPython)
+
+Python_add_library(HuskPythonSimulator MODULE WITH_SOABI extension/Simulation.cpp)
+set_target_properties(HuskPythonSimulator PROPERTIES
+  OUTPUT_NAME _simulator CXX_VISIBILITY_PRESET hidden)
+target_link_libraries(HuskPythonSimulator PRIVATE HuskSimulatedDriver Husk::TorchPython)
+
 if(SKBUILD)
-  install(TARGETS HuskPython LIBRARY DESTINATION husk)
+  install(TARGETS HuskPython HuskPythonSimulator LIBRARY DESTINATION husk)
 endif()

@@ -9,6 +9,7 @@ if(HUSK_STATIC_MLIR)
 else()
   add_library(HuskTools STATIC)
 endif()
+target_sources(HuskTools PRIVATE husk-compile/Input.cpp)
 target_include_directories(HuskTools PUBLIC .)
 target_link_libraries(HuskTools PRIVATE HuskInitAll HuskTargetProgram)
 

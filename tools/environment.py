@@ -43,6 +43,8 @@ OTHER_PACKAGES = [
     "zlib1g-dev",
     "nlohmann-json3-dev",
     "libcli11-dev",
+    "flatbuffers-compiler",
+    "libflatbuffers-dev",
     "libgtest-dev",
 ]
 ADD_LLVM_SOURCE = "wget -O llvm.sh https://apt.llvm.org/llvm.sh && sudo bash llvm.sh 22"

@@ -23,12 +23,9 @@ mlir_tablegen(Conversion/Passes.h.inc -gen-pass-decls -name HuskConversion)
 
 add_public_tablegen_target(HuskTableGen)
 
-# docs/reference holds a copy of these, which a test compares. `update-reference` renews it.
+# docs/reference holds a copy of these, which tools/generated.py compares and renews.
 set(LLVM_TARGET_DEFINITIONS Dialect/Husk/IR/HuskOps.td)
 tablegen(MLIR dialect.md -gen-dialect-doc)
 set(LLVM_TARGET_DEFINITIONS AllPasses.td)
 tablegen(MLIR passes.md -gen-pass-doc)
 add_custom_target(HuskReference ALL DEPENDS dialect.md passes.md)
-add_custom_target(update-reference
-  "${CMAKE_COMMAND}" -E copy dialect.md passes.md "${PROJECT_SOURCE_DIR}/docs/reference/"
-  DEPENDS HuskReference)

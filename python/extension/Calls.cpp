@@ -40,11 +40,7 @@ void husk::python::callRuntime(c10::function_ref<void()> body) {
   } catch (const InputError &error) {
     raise("husk.errors", "HuskError", getMessage(error));
   } catch (const LayoutsChanged &error) {
-    py::dict measurements;
-    for (const auto &[index, measurement] : error.measurements)
-      measurements[py::int_(index)] =
-          py::make_tuple(measurement.layout, measurement.obstacle);
-    raise("husk._C", "LayoutsChanged", measurements);
+    raise("husk._C", "LayoutsChanged", py::bytes(error.measurements));
   }
   for (const std::string &message : std::exchange(pendingWarnings, {}))
     py::module_::import("warnings")

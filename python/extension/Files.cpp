@@ -4,7 +4,6 @@
 #include "Files.h"
 #include "Calls.h"
 #include "husk/Runtime/Program.h"
-#include "husk/Runtime/SimulatedDriver.h"
 
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
@@ -53,7 +52,9 @@ void husk::python::bindFiles(py::module_ &module) {
              return compute([&] { return file.findDamage(); });
            })
       .def_readonly("version", &ProgramFile::version)
-      .def_readonly("manifest", &ProgramFile::manifest)
+      .def_property_readonly(
+          "manifest",
+          [](const ProgramFile &file) { return py::bytes(file.manifest); })
       .def_readonly("tensors", &ProgramFile::tensors);
 
   py::class_<Program>(module, "Program")
@@ -64,7 +65,7 @@ void husk::python::bindFiles(py::module_ &module) {
       .def_property_readonly("file", &Program::getFile)
       .def("run",
            [](Program &program, const NamedTensors &inputs,
-              const std::string &entry, SimulatedDriver *driver) {
+              const std::string &entry, Driver *driver) {
              return compute([&] { return program.run(inputs, entry, driver); });
            })
       .def("reset",

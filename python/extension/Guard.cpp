@@ -49,6 +49,15 @@ TensorCheck::TensorCheck(const at::Tensor &example,
     offset = example.storage_offset();
 }
 
+TensorCheck TensorCheck::loosen(const std::vector<int64_t> &shape) const {
+  TensorCheck loose = *this;
+  for (size_t dim = 0; dim < shape.size() && shape.size() == sizes.size();
+       ++dim)
+    if (shape[dim] == kAny && std::exchange(loose.sizes[dim], kAny) != kAny)
+      std::ranges::fill(loose.strides, kAny);
+  return loose;
+}
+
 const char *TensorCheck::compare(const at::Tensor &tensor) const {
   auto matches = [](int64_t expected, int64_t actual) {
     return expected == kAny || expected == actual;
@@ -288,6 +297,8 @@ bool Guard::Matcher::checkSlots(Range range, PyObject *object) {
 
 bool Guard::Matcher::checkNode(const Node &node, Seen &seen) {
   PyObject *object = seen.object, *dict = nullptr;
+  if (node.kind == NodeKind::Anything)
+    return true;
   if (node.kind == NodeKind::Class) {
     if (PyType_HasFeature(node.cls, Py_TPFLAGS_IMMUTABLETYPE))
       return true;

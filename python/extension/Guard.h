@@ -25,6 +25,10 @@ public:
   TensorCheck(const at::Tensor &example, const std::vector<size_t> &freeSizes,
               const std::vector<size_t> &freeStrides, bool checksOffset);
 
+  /// The same check, but with any size where `shape` has -1. Strides follow
+  /// from sizes, so they are free too if that is news.
+  TensorCheck loosen(const std::vector<int64_t> &shape) const;
+
   /// What differs, or null.
   const char *compare(const at::Tensor &tensor) const;
 
@@ -59,7 +63,9 @@ enum class NodeKind : uint8_t {
   /// A dictionary of globals, of which only the listed names matter.
   Namespace,
   /// Any `float`, or any `int` of 64 bits.
-  Number
+  Number,
+  /// What has no guard.
+  Anything
 };
 
 /// What one object must be.

@@ -7,9 +7,9 @@
 #include "Exports.h"
 #include "Files.h"
 #include "Guard.h"
-#include "Simulation.h"
+#include "Schema.h"
 #include "husk/Runtime/Executable.h"
-#include "husk/Runtime/SimulatedDriver.h"
+#include "husk/Runtime/Graphs.h"
 
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -49,29 +49,44 @@ static py::list toObjects(const std::vector<c10::IValue> &values) {
   return objects;
 }
 
-/// All that a CUDA graph has built in: the numbers, sizes and strides among
-/// `arguments`, and where each tensor starts. Python's own `data_ptr` would
-/// count as a write.
-static std::pair<py::bytes, std::vector<uintptr_t>>
-locate(const py::list &arguments) {
-  std::vector<int64_t> numbers;
-  std::vector<uintptr_t> addresses;
-  for (const c10::IValue &value : toValues(arguments)) {
-    if (!value.isTensor()) {
-      numbers.push_back(value.isInt()
-                            ? value.toInt()
-                            : std::bit_cast<int64_t>(value.toDouble()));
-      addresses.push_back(0);
-      continue;
-    }
-    const at::Tensor &tensor = value.toTensor();
-    for (c10::IntArrayRef extents : {tensor.sizes(), tensor.strides()})
-      numbers.insert(numbers.end(), extents.begin(), extents.end());
-    addresses.push_back(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()));
-  }
-  return {py::bytes(reinterpret_cast<const char *>(numbers.data()),
-                    numbers.size() * sizeof(int64_t)),
-          addresses};
+/// The runtime may call it, copy it and drop it without the GIL.
+static std::function<void()> holdCallable(const py::object &callable) {
+  std::shared_ptr<py::object> held(new py::object(callable),
+                                   [](py::object *own) {
+                                     py::gil_scoped_acquire acquired;
+                                     delete own;
+                                   });
+  return [held] {
+    py::gil_scoped_acquire acquired;
+    (*held)();
+  };
+}
+
+static void bindGraphs(py::module_ &module) {
+  py::class_<Graphs> graphs(module, "Graphs");
+  graphs.attr("MAX_CAPTURES") = Graphs::kMaxCaptures;
+  py::enum_<Graphs::Refusal>(module, "Refusal")
+      .value("THIS_CALL", Graphs::Refusal::ThisCall)
+      .value("TOO_MANY_SIZES", Graphs::Refusal::TooManySizes)
+      .value("TOO_MANY_MOVES", Graphs::Refusal::TooManyMoves)
+      .value("FAILED", Graphs::Refusal::Failed);
+  graphs.def(py::init<const Executable &>(), py::keep_alive<1, 2>());
+  graphs.def("run", [](Graphs &own, const py::list &arguments,
+                       const py::function &record) {
+    auto capture =
+        [&](const Graphs::Values &values) -> std::optional<Graphs::Capture> {
+      py::gil_scoped_acquire acquired;
+      py::object made = record(toObjects(values));
+      if (made.is_none())
+        return std::nullopt;
+      auto [replay, results] = made.cast<std::pair<py::object, py::list>>();
+      return Graphs::Capture{holdCallable(replay), toValues(results)};
+    };
+    std::variant<Graphs::Values, Graphs::Refusal> outcome = toValues(arguments);
+    callRuntime([&] { outcome = own.run(std::get<0>(outcome), capture); });
+    return outcome.index() ? py::cast(std::get<1>(outcome))
+                           : py::object(toObjects(std::get<0>(outcome)));
+  });
 }
 
 static void bindRuntime(py::module_ &module) {
@@ -79,6 +94,8 @@ static void bindRuntime(py::module_ &module) {
   py::register_local_exception<RolledBack>(module, "RolledBack");
   py::register_local_exception<LayoutsChanged>(module, "LayoutsChanged");
 
+  // NOLINTNEXTLINE(bugprone-unused-raii): making it registers the class.
+  py::class_<Driver>(module, "Driver");
   py::class_<Executable>(module, "Executable")
       .def(py::init([](std::string_view program) {
         std::unique_ptr<Executable> executable;
@@ -89,7 +106,7 @@ static void bindRuntime(py::module_ &module) {
       .def(
           "run",
           [](const Executable &executable, const py::list &arguments,
-             SimulatedDriver *driver) {
+             Driver *driver) {
             std::vector<c10::IValue> values = toValues(arguments);
             callRuntime(
                 [&] { values = executable.run(std::move(values), driver); });
@@ -116,13 +133,6 @@ static void bindRuntime(py::module_ &module) {
   module.def("invalidate_packed_weights", invalidatePackedWeights);
   module.def("freeze_storage",
              [](const at::Tensor &tensor) { freezeStorage(tensor.storage()); });
-  module.def("locate", locate);
-  // A replay writes behind PyTorch's back.
-  module.def("note_write", [](const at::Tensor &tensor) {
-    tensor.mutable_data_ptr();
-    if (!tensor.is_inference())
-      tensor.unsafeGetTensorImpl()->bump_version();
-  });
   collectWarnings();
   watchExports();
 }
@@ -137,9 +147,11 @@ static void bindGuards(py::module_ &module) {
       .value("OBJECT", NodeKind::Object)
       .value("CLASS", NodeKind::Class)
       .value("NAMESPACE", NodeKind::Namespace)
-      .value("NUMBER", NodeKind::Number);
+      .value("NUMBER", NodeKind::Number)
+      .value("ANYTHING", NodeKind::Anything);
   py::class_<TensorCheck>(module, "TensorCheck")
-      .def(py::init<const at::Tensor &, const Dims &, const Dims &, bool>());
+      .def(py::init<const at::Tensor &, const Dims &, const Dims &, bool>())
+      .def("loosen", &TensorCheck::loosen);
 
   using Node = std::tuple<NodeKind, py::object, std::optional<TensorCheck>,
                           Entries, Entries, Entries>;
@@ -174,7 +186,8 @@ static void bindGuards(py::module_ &module) {
 
 PYBIND11_MODULE(_C, module) {
   module.attr("TORCH_VERSION") = HUSK_TORCH_VERSION;
-  bindSimulator(module);
+  bindSchema(module);
+  bindGraphs(module);
   bindRuntime(module);
   bindAutograd(module);
   bindFiles(module);

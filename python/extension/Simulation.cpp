@@ -1,8 +1,7 @@
-// The PTX simulator, for Python.
+// husk._simulator: the PTX simulator, which only husk.testing loads.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
-#include "Simulation.h"
-#include "husk/Runtime/SimulatedDriver.h"
+#include "husk/Simulator/SimulatedDriver.h"
 
 #include <pybind11/stl.h>
 
@@ -29,7 +28,8 @@ static py::list toRows(const std::vector<Counts> &counts) {
   return rows;
 }
 
-void husk::python::bindSimulator(py::module_ &module) {
+PYBIND11_MODULE(_simulator, module) {
+  py::module_::import("husk._base.native"); // It has the base of drivers.
   using Sizes = std::array<uint32_t, 3>;
   py::register_local_exception<Fault>(module, "Fault");
   module.def("run_ptx", [](const std::string &ptx, const std::string &kernel,
@@ -51,7 +51,7 @@ void husk::python::bindSimulator(py::module_ &module) {
   });
 
   using husk::runtime::SimulatedDriver;
-  py::class_<SimulatedDriver>(module, "SimulatedDriver")
+  py::class_<SimulatedDriver, husk::runtime::Driver>(module, "SimulatedDriver")
       .def(py::init<uint64_t>())
       .def("records", [](const SimulatedDriver &driver) {
         py::list records;

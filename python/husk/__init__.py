@@ -1,7 +1,7 @@
 """Husk: an MLIR compiler for PyTorch tensor subclasses."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from husk.errors import (
     CompileError,
@@ -11,16 +11,6 @@ from husk.errors import (
     HuskWarning,
     UnsupportedError,
 )
-
-if TYPE_CHECKING:
-    from husk import testing as testing
-    from husk._jit import jit
-    from husk._weights import freeze, refresh
-    from husk.checks import Finding, check
-    from husk.loaded import LoadedProgram, load
-    from husk.program import Program, explain, export, save
-    from husk.report import Product, Report
-    from husk.state import load_state, save_state
 
 __all__ = [
     "CompileError",
@@ -45,10 +35,10 @@ __all__ = [
     "save",
     "save_state",
 ]
-# These need torch, which the command-line tools should not wait for.
+# These need torch, which the command-line tools should not wait for. __init__.pyi has them too.
 _LAZY = {
-    "_jit": ("jit",),
-    "_weights": ("freeze", "refresh"),
+    "_frontend.jit": ("jit",),
+    "_frontend.weights": ("freeze", "refresh"),
     "checks": ("Finding", "check"),
     "loaded": ("LoadedProgram", "load"),
     "program": ("Program", "explain", "export", "save"),

@@ -11,17 +11,16 @@ from typing import Any, NoReturn
 
 import torch
 from torch import fx
-from torch._dynamo.exc import SkipFrame
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils.checkpoint import checkpoint
 
-from husk import _dynamo
-from husk._compiled import Compiled
-from husk._libraries import is_users
-from husk._objects import Key
-from husk._options import Options
+from husk._base.internals import DisableTorchFunction, SkipFrame, tag_activation_checkpoint
+from husk._base.libraries import is_users
+from husk._base.objects import Key
+from husk._calling.compiled import Compiled
+from husk._driver.options import Options
+from husk._frontend import dynamo
 from husk._trace import Dynamic, FreeDims, Policy, Snapshot, Target
-from husk._trace.patches import TURN, patched
+from husk._trace.patches import TRACE_LOCK, patched
 from husk._trace.places import Place, spell
 from husk.errors import HuskError, HuskWarning
 
@@ -49,9 +48,9 @@ def compile_graph(
     parsed = dataclasses.replace(parsed, captures=mode in ("reduce-overhead", "max-autotune"))
 
     place = next(filter(None, map(_find_place, graph.graph.nodes)), _NOWHERE)
-    if frame := _dynamo.find_frame():
-        _dynamo.guard_hooks(frame)
-        if misread := _dynamo.find_misreading(frame, graph):
+    if frame := dynamo.find_frame():
+        dynamo.guard_hooks(frame)
+        if misread := dynamo.find_misreading(frame, graph):
             _decline(f"{spell(place)}: Dynamo may misread {misread}", frame.one_graph)
 
     inputs = graph.graph.find_nodes(op="placeholder")
@@ -121,7 +120,7 @@ def _find_free_dims(example: torch.Tensor) -> FreeDims | None:
     def is_free(extent: Any) -> bool:
         return isinstance(extent, torch.SymInt) and not extent.node.expr.is_number
 
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         if example.layout != torch.strided or example.is_nested:
             return None
         sizes: Any = example.size()
@@ -142,7 +141,7 @@ def _interpreting(move_to: Callable[[Place], None]) -> Iterator[None]:
     original = fx.Interpreter.run
 
     def run(interpreter: fx.Interpreter, /, *arguments: Any, **options: Any) -> Any:
-        if options or not TURN.is_mine:
+        if options or not TRACE_LOCK.is_mine:
             return original(interpreter, *arguments, **options)
         interpreter.env, interpreter.args_iter, result = {}, iter(arguments), None
         for node in interpreter.graph.nodes:

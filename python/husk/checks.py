@@ -10,12 +10,16 @@ from typing import Any
 
 import torch
 
-from husk._checks.handlers import find_read_names
-from husk._checks.replicas import copy_data, find_changes, list_data, read_state, replicate, walk
-from husk._objects import is_a
+from husk._base import internals
+from husk._base.internals import DisableTorchFunction
+from husk._base.objects import is_a
+from husk._base.obstacles import Explanation
+from husk._driver.products import explain_unfused
+from husk._frontend.handlers import find_read_names
+from husk._frontend.replicas import copy_data, find_changes, list_data, read_state, replicate, walk
 from husk._trace.tensors import has_dispatch
-from husk.errors import HuskError
-from husk.program import explain
+from husk.errors import HuskError, UnsupportedError
+from husk.program import export
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,7 +201,7 @@ def _check_bits(tensor: torch.Tensor) -> Iterator[Finding]:
         return data.clone().conj_physical().conj()
 
     def negate(data: torch.Tensor) -> torch.Tensor:
-        return torch._neg_view(-data) if data.is_neg() else data.clone()
+        return internals.neg_view(-data) if data.is_neg() else data.clone()
 
     # Real tensors get a neg bit only on request, and complex ones a conj bit from any `conj()`.
     inner = list_data(tensor)
@@ -232,7 +236,7 @@ def _find_disagreement(tensor: torch.Tensor, *converters: Any) -> str | None:
 
 
 def _check_fusion(tensor: torch.Tensor) -> Iterator[Finding]:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         shape, dtype, device = tensor.size(), tensor.dtype, tensor.device
     has_codes = any(
         t.itemsize == 1 or not (t.is_floating_point() or t.is_complex()) for t in list_data(tensor)
@@ -243,11 +247,14 @@ def _check_fusion(tensor: torch.Tensor) -> Iterator[Finding]:
     layer._parameters["weight"] = tensor  # type: ignore[assignment]
     x = torch.ones(1, shape[1], dtype=dtype, device=device)
     _attempt(layer, x)
-    report = explain(layer, x)
-    for reason in filter(None, [report.fallback, *(product.reason for product in report.unfused)]):
-        cause, _, cure = reason.partition("; ")
-        cure = cure or "write dequantize with PyTorch's own operators"
-        yield Finding("fusion", f"its linear does not fuse: {cause}", cure)
+    try:
+        uses = export(layer, (x,))._example.list_uses()
+        explanations = [explain_unfused(use) for _, use in uses if use.obstacle]
+    except UnsupportedError as error:
+        explanations = [Explanation(str(error))]
+    for problem, advice in explanations:
+        cure = advice or "write dequantize with PyTorch's own operators"
+        yield Finding("fusion", f"its linear does not fuse: {problem}", cure)
 
 
 _TRIALS = (

@@ -10,15 +10,17 @@ from typing import Any
 
 import torch
 
-from husk._ambient import is_transformed
+from husk._base import schema
+from husk._base.internals import is_transformed
+from husk._base.native import native
+from husk._calling.simulation import make_driver
 from husk._files.classes import Classes, shorten
 from husk._files.contents import ATTACHMENT, to_bytes
 from husk._files.decoding import Decoder
 from husk._files.encoding import ENTRY_KINDS, PLAIN, Encoder, list_entries, make_plain
-from husk._native import native
-from husk._simulation import make_driver
+from husk._files.manifest import read_manifest, read_report
 from husk.errors import HuskError
-from husk.report import Product, Report
+from husk.report import Report
 
 #: Libraries leave these on tensors. Any other attribute could have steered the trace.
 _MARKS = ("_dynamo_", "_has_dynamo_", "_is_param", "_is_hf_initialized")
@@ -27,17 +29,17 @@ _MARKS = ("_dynamo_", "_has_dynamo_", "_is_param", "_is_hf_initialized")
 class LoadedEntry:
     """One entry point of a `LoadedProgram`. Call it as the model was called."""
 
-    def __init__(self, program: native.Program, fields: dict[str, Any], classes: Classes) -> None:
-        self._program, self._fields, self._classes = program, fields, classes
-        self._parameters: dict[str, Any] = dict(fields["parameters"])
-        optional = {spec["name"] for spec in fields["inputs"] if spec.get("optional")}
-        self._required = self._parameters.keys() - optional
+    def __init__(self, program: native.Program, entry: schema.Entry, classes: Classes) -> None:
+        self._program, self._entry, self._classes = program, entry, classes
+        self._parameters = {own.name: json.loads(own.tree) for own in entry.parameters}
+        self._returns = json.loads(entry.returns)
+        self._required = self._parameters.keys() - {i.name for i in entry.inputs if i.is_optional}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._simulate(make_driver(), args, kwargs)
 
     def _simulate(
-        self, driver: native.SimulatedDriver | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, driver: native.Driver | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         given = dict(zip(self._parameters, args, strict=False), **kwargs)
         if (
@@ -59,23 +61,22 @@ class LoadedEntry:
                 "under torch.no_grad()"
             )
         try:
-            outputs = self._program.run(inputs, self._fields["name"], driver)
+            outputs = self._program.run(inputs, self._entry.name, driver)
         except native.RolledBack as error:
             raise HuskError(f"an operator raised '{error}'") from None
         device = next((t.device for t in outputs.values() if not t.is_meta), torch.device("cpu"))
         decoder = Decoder(outputs, self._classes, device, allows_unknown=True)
-        return decoder.decode(self._fields["returns"], "output")
+        return decoder.decode(self._returns, "output")
 
 
 class LoadedProgram:
     """What `husk.load` gives. Calling it calls its first entry point."""
 
     def __init__(self, program: native.Program, classes: Classes) -> None:
-        self._program, self._manifest = program, json.loads(program.file.manifest)
+        self._program, self._manifest = program, read_manifest(program.file)
         #: The entry points by name.
         self.entries = {
-            fields["name"]: LoadedEntry(program, fields, classes)
-            for fields in self._manifest["entries"]
+            entry.name: LoadedEntry(program, entry, classes) for entry in self._manifest.entries
         }
         self._first = next(iter(self.entries.values()))
 
@@ -92,7 +93,7 @@ class LoadedProgram:
     @property
     def target(self) -> str:
         """As `husk.export` spells it."""
-        return str(self._manifest["target"])
+        return self._manifest.target
 
     @functools.cached_property
     def attachments(self) -> dict[str, bytes]:
@@ -110,20 +111,6 @@ class LoadedProgram:
     def report(self) -> Report:
         """What `husk.explain` gave for its entry points."""
         return read_report(self._program.file)
-
-
-def read_report(file: native.ProgramFile) -> Report:
-    manifest, tensors = json.loads(file.manifest), file.tensors
-    products = dict.fromkeys(
-        Product(**fields | {"shape": tuple(fields["shape"])})
-        for entry in manifest["entries"]
-        for fields in entry["products"]
-    )
-    return Report(
-        [product for product in products if product.kernel],
-        [product for product in products if not product.kernel],
-        sum(tensors[name].nbytes for name in manifest["packed"]),
-    )
 
 
 def load(

@@ -9,24 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from husk._compiled import Compiled
+from husk._base.internals import DisableTorchFunction, pytree
+from husk._base.native import native
+from husk._calling.compiled import Compiled
+from husk._calling.signature import Signature
+from husk._driver.compiler import STAGES
+from husk._driver.gpus import apply_target
+from husk._driver.options import Options
 from husk._exported.module import export_variants
 from husk._files.saving import EntryPoint, write_programs
 from husk._files.variants import Examples, Variant, find_variants
-from husk._gpus import apply_target
-from husk._jit import unwrap
-from husk._native import native
-from husk._options import Options
-from husk._signature import Signature
-from husk._survey import survey
+from husk._frontend.jit import unwrap
+from husk._frontend.survey import survey
 from husk._trace import Target
 from husk._trace.places import find_place
 from husk.errors import HuskError, UnsupportedError
 from husk.report import Report
-
-STAGES = ("traced", "desugared", "fused", "kernels")
 
 
 class Program:
@@ -84,7 +83,7 @@ class Program:
             return self._compiled([*arguments, self._model])
 
     def _simulate(
-        self, driver: native.SimulatedDriver, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, driver: native.Driver, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         if self._example.target == "cpu":
             raise HuskError("only a program that was exported for a CUDA target can be simulated")
@@ -140,7 +139,7 @@ class Program:
 
 
 def _needs_gradient(arguments: Any) -> bool:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return torch.is_grad_enabled() and pytree.tree_any_only(
             torch.Tensor, lambda tensor: tensor.requires_grad, arguments
         )

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
+from husk._base import internals
+from husk._base.native import native
+from husk._base.objects import copy_bits
 from husk._files import shards, torchao_layout
 from husk._files.assign import assign
 from husk._files.classes import Classes
 from husk._files.decoding import Decoder
 from husk._files.encoding import MAX_DEPTH, Encoder, make_plain
-from husk._native import native
-from husk._objects import copy_bits
 from husk.errors import FileError, HuskError
 
 _KEY, _VERSION = "husk.state", 1
@@ -126,11 +127,16 @@ def _move(tensors: shards.Tensors, device: torch.device) -> shards.Tensors:
     moved = {}
     for name, tensor in tensors.items():
         old = tensor.untyped_storage()
-        if old._cdata not in storages:
-            storages[old._cdata] = (
+        if internals.identify_storage(old) not in storages:
+            storages[internals.identify_storage(old)] = (
                 torch.empty(0, dtype=torch.uint8).set_(old).to(device).untyped_storage()
             )
         new = moved[name] = torch.empty(0, dtype=tensor.dtype, device=device)
-        new.set_(storages[old._cdata], tensor.storage_offset(), tensor.size(), tensor.stride())
+        new.set_(
+            storages[internals.identify_storage(old)],
+            tensor.storage_offset(),
+            tensor.size(),
+            tensor.stride(),
+        )
         copy_bits(new, tensor)
     return moved

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from husk._native import native
-from husk._simulation import simulated_gpu
+from husk import _simulator
+from husk._base.native import native
+from husk._calling.simulation import simulated_gpu
 from husk.errors import DeviceError, HuskError
 from husk.loaded import LoadedEntry, LoadedProgram
 from husk.program import Program
@@ -85,7 +86,7 @@ def profile(program: Runnable, /, *args: Any, **kwargs: Any) -> tuple[Any, list[
         raise HuskError(
             f"simulate takes what husk.export or husk.load gives, not a {type(program).__name__}"
         )
-    driver = native.SimulatedDriver(0)
+    driver = _simulator.SimulatedDriver(0)
     try:
         result = program._simulate(driver, args, kwargs)
     except DeviceError as fault:
@@ -111,8 +112,8 @@ def run_ptx(
     sizes = _to_sizes("grid", grid), _to_sizes("block", block)
     arguments = [_to_argument(position, value) for position, value in enumerate(args)]
     try:
-        rows = native.run_ptx(ptx, kernel, *sizes, shared_bytes, arguments, seed % 2**64)
-    except native.Fault as fault:
+        rows = _simulator.run_ptx(ptx, kernel, *sizes, shared_bytes, arguments, seed % 2**64)
+    except _simulator.Fault as fault:
         raise SimulationError(str(fault)) from None
     return Profile._sum(rows)
 

@@ -1,17 +1,38 @@
 // Feeds libFuzzer's inputs to the readers of tensor files and of programs.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Files/Errors.h"
+#include "Files/Store.h"
+#include "Files/Version1.h"
+#include "husk/Runtime/Executable.h"
 #include "husk/Runtime/Program.h"
 
 #include <ATen/ops/empty.h>
 
 using namespace husk::runtime;
 
+/// A file's checksums would keep changed bytes from these readers.
+static void readParts(std::string_view bytes) {
+  auto attempt = [](auto read) {
+    try {
+      expectWellFormed(read);
+    } catch (const FileError &) {
+      return;
+    }
+  };
+  attempt([&] { readManifest(bytes); });
+  attempt([&] { translateManifest(bytes, {}); });
+  // Loading decodes every instruction, and runs none.
+  attempt([&] { Executable loaded(bytes); });
+  attempt([&] { Executable loaded(translateCode(bytes)); });
+}
+
 /// Whatever is accepted must be readable. Anything else must be a `FileError`.
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer chooses the name.
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   // A view may repeat its elements any number of times.
   constexpr int64_t kMaxElements = 1 << 16;
+  readParts({reinterpret_cast<const char *>(data), size});
   at::Tensor bytes = at::empty({static_cast<int64_t>(size)}, at::kByte);
   std::copy_n(data, size, bytes.mutable_data_ptr<uint8_t>());
   try {

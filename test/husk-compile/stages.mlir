@@ -2,7 +2,9 @@
 // RUN: husk-compile %s --emit=fused | FileCheck %s --check-prefix=FUSED
 // RUN: husk-compile %s --emit=kernels | FileCheck %s --check-prefix=KERNELS
 // RUN: husk-compile %s --emit=assembly | FileCheck %s --check-prefix=ASSEMBLY
-// RUN: husk-compile %s -o %t && head -n 2 %t | FileCheck %s --check-prefix=PROGRAM
+// RUN: rm -rf %t && mkdir %t && husk-compile %s -o %t/program.bin
+// RUN: flatc --json --raw-binary -o %t %S/../../include/husk/Schema/Husk.fbs -- %t/program.bin
+// RUN: FileCheck %s --check-prefix=PROGRAM < %t/program.json
 // RUN: not husk-compile %t.absent 2>&1 | FileCheck %s --check-prefix=ABSENT
 
 // The registered pipelines give the same.
@@ -20,8 +22,13 @@
 // KERNELS: husk.launch @kernels::@multiply_f32_int8
 // So tiny a weight is multiplied in floats.
 // ASSEMBLY: {"multiply_f32_int8_exact":"{{.*}}","prepare_f32_int8_exact":"
-// PROGRAM: "guards":["Tensor","Int8","x","w","codes"]
-// PROGRAM-NEXT: "kernels":{"multiply_f32_int8_exact":
+// PROGRAM: guards: [
+// PROGRAM: name: "Int8"
+// PROGRAM: name: "codes"
+// PROGRAM-NEXT: type: {
+// PROGRAM-NEXT: dtype: "I8"
+// PROGRAM: kernel: "multiply_f32_int8_exact"
+// PROGRAM: executable: [
 // ABSENT: error: cannot open input file
 
 !x = !husk.tensor<2x8xf32>

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from husk._cli import main
-from husk._tools import find_tool
+from husk._driver.tools import find_tool
 
 WORDS = ["<unk>", "<end>", "user", "assistant", *(f"w{number}" for number in range(92))]
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}

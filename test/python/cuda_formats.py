@@ -1,7 +1,7 @@
 """Weights that reach each path of the CUDA generator, and torchao's formats that need a GPU."""
 
 import contextlib
-import json
+import dataclasses
 import re
 from unittest import mock
 
@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 from torchao.quantization import Int4Tensor, Int4TilePackedTo4dTensor
 
-from husk import _builds
+from husk._base import schema
+from husk._base.native import native
+from husk._driver import builds
 from support import linear
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -129,19 +131,21 @@ def rowwise(outputs, inputs, group):
 @contextlib.contextmanager
 def edited_ptx(pattern, replacement, count=0):
     """Applies `re.sub` to the multiplying kernels of what is compiled meanwhile."""
-    original, edits = _builds.compile_module, []
+    original, edits = builds.compile_program, []
 
-    def compile_module(text, emit, *rest):
-        if emit != "program":
-            return original(text, emit, *rest)
-        boundary, program, image = original(text, emit, *rest).split(b"\n", 2)
-        program = json.loads(program)
-        for name, kernel in program["gpu_kernels"].items():
-            if name.startswith("multiply"):
-                kernel["ptx"], made = re.subn(pattern, replacement, kernel["ptx"], count=count)
-                edits.append(made)
-        return b"\n".join([boundary, json.dumps(program).encode(), image])
+    def edit(kernel):
+        if not kernel.name.startswith("multiply"):
+            return kernel
+        ptx, made = re.subn(pattern, replacement, kernel.ptx, count=count)
+        edits.append(made)
+        return dataclasses.replace(kernel, ptx=ptx)
 
-    with mock.patch.object(_builds, "compile_module", compile_module):
+    def compile_program(*arguments):
+        program = original(*arguments)
+        code = native.decode(schema.Executable, program.executable)
+        code = dataclasses.replace(code, gpu_kernels=tuple(map(edit, code.gpu_kernels)))
+        return dataclasses.replace(program, executable=native.encode(code))
+
+    with mock.patch.object(builds, "compile_program", compile_program):
         yield
     assert edits and all(edits)

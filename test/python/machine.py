@@ -1,7 +1,6 @@
 """Runs the kernels of a compiled program outside the runtime: between guard pages, and under
 qemu-user where they are for another architecture."""
 
-import json
 import math
 import operator
 import platform
@@ -14,15 +13,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from husk._base import dtypes, schema
+from husk._base.native import native
+
 EXIT, MAP, READ, CALL, WRITE = range(5)
 #: A multiple of every system's page size.
 PAGE = 1 << 16
-DTYPES = {"i32": torch.int32, "f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 ARITHMETIC = {
-    "arith.addi": operator.add,
-    "arith.muli": operator.mul,
-    "arith.maxsi": max,
-    "arith.floordivsi": operator.floordiv,
+    schema.Operation.ADD_INTS: operator.add,
+    schema.Operation.MULTIPLY_INTS: operator.mul,
+    schema.Operation.MAXIMUM: max,
+    schema.Operation.FLOOR_DIVIDE: operator.floordiv,
 }
 
 
@@ -98,10 +99,10 @@ class Machine:
     """Collects the commands for one run of the launcher."""
 
     def __init__(self, program):
-        _, instructions, image = program.split(b"\n", 2)
-        self._program = json.loads(instructions)
+        code = native.decode(schema.Executable, native.decode(schema.Compiled, program).executable)
+        self._main, self._starts = code.main, {own.name: own.start for own in code.kernels}
         self._commands, self._next, self._results = [], 1 << 32, []
-        self._code = self._place(image, at_end=False)
+        self._code = self._place(code.image, at_end=False)
 
     def _send(self, command, first=0, second=0):
         self._commands.append(struct.pack("3q", command, first, second))
@@ -119,37 +120,37 @@ class Machine:
     def call(self, rows, weight, tensors, at_end):
         """Adds a call with `rows` as the symbolic size and `weight` as every packed weight.
         `tensors` are the other arguments, in the order in which the kernels first take them."""
-        main, tensors = self._program["main"], iter(tensors)
+        main, tensors = self._main, iter(tensors)
 
         def place(tensor):
             return self._place(to_bytes(tensor), at_end), tensor
 
-        registers = {pack["out"][0]: place(weight) for pack in main["packs"]}
-        for step in main["prologue"] + main["body"]:
-            values = [registers.get(number) for number in step["in"]]
-            match step["op"]:
-                case "husk.launch":
-                    for number in step["in"]:
+        registers = {pack.result: place(weight) for pack in main.packs}
+        for step in main.prologue + main.body:
+            values = [registers.get(number) for number in step.operands]
+            match step.action:
+                case schema.Launch(kernel=kernel):
+                    for number in step.operands:
                         if number not in registers:
                             registers[number] = place(next(tensors))
-                    self._launch(step["kernel"], [registers[number] for number in step["in"]])
+                    self._launch(kernel, [registers[number] for number in step.operands])
                     continue
-                case "husk.alloc":
-                    shape = [values.pop(0) if size < 0 else size for size in step["shape"]]
+                case schema.Alloc(type=own):
+                    shape = [values.pop(0) if size < 0 else size for size in own.shape]
                     # All bits set is NaN, so reading what was never written shows too.
-                    dtype = DTYPES[step["dtype"]]
+                    dtype = dtypes.TO_TORCH[own.dtype]
                     ones = torch.full((math.prod(shape) * dtype.itemsize,), 255, dtype=torch.uint8)
                     result = place(ones.view(dtype).view(shape))
-                case "husk.extent":
+                case schema.Extent():
                     result = rows
-                case "arith.constant":
-                    result = step["value"]
-                case name if name in ARITHMETIC:
-                    result = ARITHMETIC[name](*values)
+                case schema.Literal(value=value):
+                    result = value.integer
+                case schema.Arithmetic(operation=operation) if operation in ARITHMETIC:
+                    result = ARITHMETIC[operation](*values)
                 case _:
                     continue
-            registers[step["out"][0]] = result
-        for address, tensor in map(registers.get, main["results"]):
+            registers[step.results[0]] = result
+        for address, tensor in map(registers.get, main.results):
             self._send(WRITE, address, tensor.nbytes)
             self._results.append(tensor)
 
@@ -163,7 +164,7 @@ class Machine:
         for piece in ((0, tasks // 3), (tasks // 3, tasks)):
             if piece[0] < piece[1]:
                 address = self._place(to_bytes(torch.tensor([*piece, *words])), at_end=True)
-                self._send(CALL, self._code + self._program["kernels"][kernel], address)
+                self._send(CALL, self._code + self._starts[kernel], address)
 
     def run(self, launcher):
         """The results of all calls, in order."""

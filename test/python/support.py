@@ -19,7 +19,7 @@ from torchao.quantization import (
 )
 
 import formats
-from husk._tools import find_tool
+from husk._driver.tools import find_tool
 
 #: The accuracy contract: the greatest error in norm for each type of activation.
 BOUNDS = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}

@@ -152,7 +152,7 @@ def test_a_compiler_crash_names_the_line_and_a_command(tmp_path, monkeypatch):
     command = shlex.split(str(raised.value).splitlines()[-1])
     assert subprocess.run(command, check=False).returncode < 0
     # The saved program is sound, so the real compiler takes it.
-    subprocess.run([husk._tools.find_tool("husk-compile"), *command[1:]], check=True)
+    subprocess.run([husk._driver.tools.find_tool("husk-compile"), *command[1:]], check=True)
 
 
 def test_several_threads():

@@ -7,7 +7,7 @@ import torch
 
 import husk
 from cuda_formats import BF16, F16, LAYOUTS, Coded, edited_ptx
-from husk._native import native
+from husk._simulator import SimulatedDriver
 from husk.testing import SimulationError, profile
 from support import (
     ANY_ROWS,
@@ -108,7 +108,7 @@ def test_a_broken_swizzle_is_caught():
 def simulate_gradient(program, tangent, inputs):
     """The gradient of the input, and the kernels that gave it."""
     x = torch.zeros(len(tangent), inputs, dtype=tangent.dtype, requires_grad=True)
-    driver = native.SimulatedDriver(0)
+    driver = SimulatedDriver(0)
     with torch.enable_grad():
         result = program._simulate(driver, (x,), {})
     before = len(driver.records())

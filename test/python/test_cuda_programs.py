@@ -14,8 +14,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import husk
 from cuda_formats import BF16, F16, Coded, edited_ptx, rowwise, tile_packed
-from husk import _gpus
-from husk._options import Options
+from husk._base.schema import Cause, Obstacle
+from husk._driver.gpus import apply_devices
+from husk._driver.options import Options
 from husk.testing import profile, simulate
 from support import ANY_ROWS, BOUNDS, assert_close, error_in_norm, quantized_linear, tiny_llama
 
@@ -162,12 +163,15 @@ def test_the_device_of_the_inputs_chooses_the_kernels():
     assert "fake tensors have no values" in program.report().unfused[0].reason
 
 
+OLD = Obstacle(cause=Cause.OLD_GPU, detail="cuda:1 is sm_75")
+
+
 @pytest.mark.parametrize(
     ("capabilities", "gpu", "refusal"),
     [
         ([(9, 0)], "sm_90", None),
         ([(12, 0), (8, 6)], "sm_86", None),
-        ([(9, 0), (7, 5)], "", "the CUDA kernels need sm_80 or later, and cuda:1 is sm_75"),
+        ([(9, 0), (7, 5)], "", OLD),
     ],
 )
 def test_the_oldest_gpu_decides(capabilities, gpu, refusal):
@@ -176,13 +180,16 @@ def test_the_oldest_gpu_decides(capabilities, gpu, refusal):
         mock.patch.object(torch.cuda, "is_available", lambda: True),
         mock.patch.object(torch.cuda, "get_device_capability", lambda d: capabilities[d.index]),
     ):
-        assert _gpus.apply_devices(gpus, Options()) == (Options(gpu=gpu), refusal)
+        assert apply_devices(gpus, Options()) == (Options(gpu=gpu), refusal)
 
 
 def test_an_old_gpu_gets_eager_results_and_a_warning():
     layer, x = quantized_linear(), torch.randn(3, 256)
-    refuse = mock.patch("husk._builds.apply_devices", lambda _, options: (options, "it is old"))
-    with refuse, pytest.warns(husk.HuskWarning, match="run unfused, since it is old"):
+    refuse = mock.patch("husk._driver.builds.apply_devices", lambda _, options: (options, OLD))
+    with (
+        refuse,
+        pytest.warns(husk.HuskWarning, match="run unfused, since .* sm_80 or later, and cuda:1 is"),
+    ):
         assert torch.equal(husk.jit(layer)(x), layer(x))
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import husk
-from husk import _graphs
+from husk._calling import graphs
 from husk.testing import simulate
 from support import ANY_ROWS, assert_close, linear, quantized_linear
 
@@ -80,7 +80,7 @@ def test_a_failed_capture_leaves_the_thread_on_its_stream():
         ),
         pytest.raises(RuntimeError, match="not permitted"),
     ):
-        _graphs.record(executable, [])
+        graphs.record(executable, [])
     assert streams == ["the user's"]
     # The allocator is told, and a second capture ends the first for the random numbers.
     assert (pools.end.call_count, pools.release.call_count, graph.capture_end.call_count) == (

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import husk
 from formats import TernaryWeight
-from husk._native import native
+from husk._base.native import native
 from libraries import LIBRARIES, quantized
 from random_formats import RandomFormat
 from support import (

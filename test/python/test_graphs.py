@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import husk
-from husk import _graphs
-from husk._builds import Builds
-from husk._native import native
+from husk._base.schema import CaptureObstacle
+from husk._calling import graphs
+from husk._driver.builds import Builds
 from support import assert_close, quantized_linear
 
 
@@ -20,14 +20,13 @@ class Recorder:
     def __init__(self, monkeypatch):
         self.captures = self.replays = 0
         self.failure = None
-        monkeypatch.setattr(_graphs, "record", self.record)
+        monkeypatch.setattr(graphs, "record", self.record)
 
     def record(self, executable, inputs):
         if self.failure:
             raise self.failure
         self.captures += 1
-        addresses = native.locate(inputs)[1]
-        views = [view_at(*pair) for pair in zip(addresses, inputs, strict=True)]
+        views = list(map(view_memory, inputs))
         results = executable.run([v.clone() if torch.is_tensor(v) else v for v in views])
 
         def replay():
@@ -38,23 +37,25 @@ class Recorder:
         return replay, results
 
 
-def view_at(address, like):
+def view_memory(like):
     if not torch.is_tensor(like):
         return like
-    memory = (ctypes.c_char * _graphs._span(like).nbytes).from_address(address)
+    span = 1 + sum((size - 1) * step for size, step in zip(like.size(), like.stride(), strict=True))
+    address = torch._C._data_address(like) + like.storage_offset() * like.itemsize
+    memory = (ctypes.c_char * (span * like.itemsize)).from_address(address)
     return torch.frombuffer(memory, dtype=like.dtype).as_strided(like.size(), like.stride())
 
 
 @pytest.fixture
 def recorder(monkeypatch):
     """Lets programs on the CPU pass for those on a GPU."""
-    initialize = _graphs.Graphs.__init__
+    initialize = graphs.Graphs.__init__
 
-    def accept(self, facts, give_up):
-        obstacle = "" if "not on a GPU" in facts["obstacle"] else facts["obstacle"]
-        initialize(self, {**facts, "obstacle": obstacle}, give_up)
+    def accept(self, obstacle, give_up):
+        is_for_cpu = obstacle is CaptureObstacle.LEAVES_GPU
+        initialize(self, CaptureObstacle.ABSENT if is_for_cpu else obstacle, give_up)
 
-    monkeypatch.setattr(_graphs.Graphs, "__init__", accept)
+    monkeypatch.setattr(graphs.Graphs, "__init__", accept)
     monkeypatch.setattr(Builds, "uses_gpu", True)
     return Recorder(monkeypatch)
 
@@ -119,21 +120,19 @@ def test_a_capture_that_fails(recorder):
 @pytest.mark.parametrize(
     ("function", "obstacle"),
     [
-        (lambda x: x.sin(), ""),
-        (lambda x: x * x.sum().item(), "reads the value"),
-        (lambda x: x[1:], "returns an argument"),
-        (lambda x: x.sin().to("meta") + 1, "not on a GPU"),
+        (lambda x: x.sin(), "ABSENT"),
+        (lambda x: x * x.sum().item(), "READS_VALUES"),
+        (lambda x: x[1:], "RETURNS_ARGUMENT"),
+        (lambda x: x.sin().to("meta") + 1, "LEAVES_GPU"),
     ],
 )
 def test_the_compiler_knows_what_can_be_captured(function, obstacle):
     program = husk.export(function, (torch.ones(3),), target="cuda:sm_80")
-    found = program._example._builds.boundary["capture"]["obstacle"]
-    assert obstacle in found
-    assert bool(found) == bool(obstacle)
+    assert program._example._builds.boundary.capture_obstacle.name == obstacle
 
 
 def test_the_cpu_needs_no_graph():
-    with mock.patch.object(_graphs, "record") as record:
+    with mock.patch.object(graphs, "record") as record:
         fast = capturing(torch.nn.Tanh())
         assert all(torch.equal(fast(x), x.tanh()) for x in torch.randn(3, 2))
     record.assert_not_called()

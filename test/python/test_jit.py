@@ -21,7 +21,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torchao.utils import TorchAOBaseTensor
 
 import husk
-from husk._compiled import MAX_TRACES
+from husk._calling.compiled import MAX_TRACES
 from support import assert_close, quantized_linear, retraces, tiny_llama
 
 

@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 
 import husk
-from husk._options import Options
-from husk._tools import find_tool
+from husk._driver.options import Options
+from husk._driver.tools import find_tool
 from machine import Machine, build_launcher, rewrite_for_avx2, to_bytes
 from support import ANY_ROWS, BOUNDS, PROCESSORS, error_in_norm, host_has
 

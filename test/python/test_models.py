@@ -14,7 +14,7 @@ import husk
 from checkpoints import MODELS, WORDS, command, create, run_apart
 from husk._cli import main
 from husk._cli.quantize import quantize
-from husk._tools import find_cmake_package, find_tool
+from husk._driver.tools import find_cmake_package, find_tool
 from support import INT4, assert_close, error_in_norm, quantized_linear
 
 ROOT = Path(__file__).parents[2]

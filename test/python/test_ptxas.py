@@ -13,8 +13,8 @@ import torch
 
 import husk
 from cuda_formats import BF16, FP4, LAYOUTS, Coded
-from husk._options import Options
-from husk._tools import find_tool
+from husk._driver.options import Options
+from husk._driver.tools import find_tool
 from support import ANY_ROWS
 
 PTXAS = Path(sys.executable).with_name("ptxas")

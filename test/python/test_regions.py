@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import husk
-from husk import _compiled
+from husk._calling import compiled
 from support import assert_close, quantized_linear, tiny_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore::husk.HuskWarning")
@@ -74,7 +74,7 @@ def test_a_product_in_the_function_itself():
 
 
 def test_past_the_limit_of_traces(monkeypatch):
-    monkeypatch.setattr(_compiled, "MAX_TRACES", 2)
+    monkeypatch.setattr(compiled, "MAX_TRACES", 2)
     layer, x = quantized_linear(), torch.randn(3, 256)
     fast = husk.jit(lambda x, name: layer(x) * len(name))
     for length in range(1, 7):

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import husk
-from husk._tools import find_tool
+from husk._driver.tools import find_tool
 from husk._trace import Snapshot
-from husk._trace.patches import TURN
+from husk._trace.patches import TRACE_LOCK
 from support import assert_accurate, assert_close, quantized_linear, tiny_llama
 
 
@@ -59,7 +59,7 @@ def fork_while_another_thread_traces():
     fast(x)
     tracing = threading.Thread(target=husk.jit(tiny_llama()), args=[torch.tensor([[1]])])
     tracing.start()
-    while not TURN.thread and tracing.is_alive():
+    while not TRACE_LOCK.thread and tracing.is_alive():
         pass
     if not (child := os.fork()):
         signal.alarm(120)

@@ -17,7 +17,7 @@ from torch.export import Dim
 
 import formats
 import husk
-from husk._native import native
+from husk._base.native import native
 from support import assert_accurate, assert_close, host_has, quantized_linear
 
 DATA = Path(__file__).parent / "data"
@@ -182,7 +182,7 @@ def test_entry_points_share_weights_and_state(tmp_path):
     loaded = husk.load(tmp_path / "memory.husk")
     assert loaded.attachments == {"note": b"text"}
     assert (tmp_path / "memory.husk").stat().st_size < model.rows.nbytes / 4
-    assert len(json.loads(loaded._program.file.manifest)["packed"]) == 1
+    assert len(loaded._manifest.packed) == 1
 
     for rows in (x, x[:1]):
         assert loaded["write"](rows) == model.write(rows)

@@ -22,8 +22,8 @@ from torch import nn
 from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
 
 import husk
+from husk._driver.tools import find_tool
 from husk._files.encoding import Encoder
-from husk._tools import find_tool
 from libraries import LIBRARIES, quantized
 from support import FORMATS, INT4, tiny_llama
 

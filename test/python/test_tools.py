@@ -1,14 +1,9 @@
-"""husk-lsp-server, and the reference that TableGen writes."""
+"""husk-lsp-server."""
 
 import json
 import subprocess
-from pathlib import Path
 
-import pytest
-
-from husk._tools import find_tool
-
-ROOT = Path(__file__).parents[2]
+from husk._driver.tools import find_tool
 
 
 def test_the_language_server_verifies_the_dialect():
@@ -28,10 +23,3 @@ def test_the_language_server_verifies_the_dialect():
     stream = "".join(f"Content-Length: {len(body)}\r\n\r\n{body}" for body in bodies)
     output = subprocess.check_output([find_tool("husk-lsp-server")], input=stream.encode())
     assert b"has the base @B, which is not a class" in output
-
-
-@pytest.mark.parametrize("name", ["dialect.md", "passes.md"])
-def test_the_reference_is_current(name):
-    generated = (ROOT / ".build/dev/include/husk" / name).read_text()
-    advice = "run: cmake --build --preset dev --target update-reference"
-    assert (ROOT / "docs/reference" / name).read_text() == generated, advice

@@ -1,7 +1,7 @@
 // The calls that the runtime makes to NVIDIA's driver, against a stand-in.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
-#include "CUDA/CUDADriver.h"
+#include "Devices/CUDADriver.h"
 
 #include <c10/util/StringUtil.h>
 #include <gtest/gtest.h>

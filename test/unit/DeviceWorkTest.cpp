@@ -1,8 +1,8 @@
 // What the runtime does to weights on a GPU, here with tensors on the CPU.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
-#include "Contents.h"
-#include "Levels.h"
+#include "Weights/Contents.h"
+#include "Weights/Levels.h"
 
 #include <ATen/ops/arange.h>
 #include <gtest/gtest.h>

@@ -1,7 +1,7 @@
 // Measuring finds the narrowest layout, and packing loses nothing.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
-#include "Packing.h"
+#include "Weights/Packing.h"
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/full.h>
@@ -35,14 +35,28 @@ at::Tensor makeIrregularPlane(const at::Tensor &groups) {
   return at::arange(kRows).unsqueeze(1).mul(kColumns).add(groups).sin().add(2);
 }
 
-/// The fields of the layout, or the obstacle without its advice.
+/// The fields of the layout that differ from their defaults, or the obstacle.
 std::string describe(WeightTerms terms) {
   auto measured = measure(std::move(terms));
-  if (auto *obstacle = std::get_if<std::string>(&measured))
-    return obstacle->substr(0, obstacle->find(';'));
-  std::string text = std::get<MeasuredWeight>(measured).layout.str();
-  text.pop_back();
-  return text.substr(text.find('<') + 1);
+  if (auto *obstacle = std::get_if<Obstacle>(&measured))
+    return c10::str(EnumNameCause(obstacle->cause), " in ",
+                    EnumNameTerm(obstacle->term));
+  const PackedLayout &layout = std::get<MeasuredWeight>(measured).layout;
+  std::string text =
+      c10::str("bits = ", layout.bits, ", group = ", layout.group);
+  auto addIf = [&](bool holds, const auto &...parts) {
+    text += holds ? c10::str(", ", parts...) : "";
+  };
+  addIf(layout.base != 0, "base = ", layout.base);
+  addIf(layout.spacing != 1, "spacing = ", layout.spacing);
+  addIf(layout.coding != Coding::Integer, "coding = \"", getName(layout.coding),
+        '"');
+  for (Plane plane : kPlanes)
+    addIf(layout.planes[plane] != PlaneType::Absent, kPlaneNames[plane], " = ",
+          getName(layout.planes[plane]));
+  addIf(layout.hasOrder, "order = true");
+  addIf(layout.hasFactors, "factors = true");
+  return text;
 }
 
 std::string describeCodes(const at::Tensor &codes) {
@@ -54,8 +68,7 @@ TEST(Measure, WidthFollowsTheValues) {
   EXPECT_EQ(describe(makeTerms(-3, 3)), "bits = 3, group = 0, base = -4");
   EXPECT_EQ(describe(makeTerms(100, 115)), "bits = 4, group = 0, base = 100");
   EXPECT_EQ(describe(makeTerms(-127, 127)), "bits = 8, group = 0, base = -128");
-  EXPECT_EQ(describe(makeTerms(0, 1000)),
-            "its codes take more than 256 values");
+  EXPECT_EQ(describe(makeTerms(0, 1000)), "TooManyValues in Codes");
 }
 
 TEST(Measure, CodingFollowsTheValues) {
@@ -114,15 +127,14 @@ TEST(Measure, ColumnsMoveOntoTheActivations) {
   EXPECT_EQ(describe(terms),
             "bits = 4, group = 16, scale = f32, order = true, factors = true");
   terms.planes[Scale] = makeIrregularPlane(columns);
-  EXPECT_EQ(describe(terms), "its scale is not constant over groups of at "
-                             "least 4 input features");
+  EXPECT_EQ(describe(terms), "SmallGroups in Scale");
 }
 
 TEST(Measure, RefusesWhatIsNotFinite) {
   WeightTerms terms = makeTerms(0, 15);
-  EXPECT_EQ(describeCodes(terms.codes.log()), "its codes are not finite");
+  EXPECT_EQ(describeCodes(terms.codes.log()), "NotFinite in Codes");
   terms.planes[Scale] = makePlane(20, INFINITY);
-  EXPECT_EQ(describe(terms), "its scale is not finite");
+  EXPECT_EQ(describe(terms), "NotFinite in Scale");
 }
 
 /// Reads a code back by the rules of PackedLayout.h.

@@ -1,7 +1,7 @@
 // A stamp notices every write that goes through PyTorch, and no read.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
-#include "StorageWatch.h"
+#include "Weights/StorageWatch.h"
 
 #include <ATen/ops/ones.h>
 #include <gtest/gtest.h>

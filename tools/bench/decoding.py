@@ -12,7 +12,7 @@ from torch._inductor.output_code import CompiledFxGraph
 import husk
 from bench.models import GROUP, quantize_int4, seeded_llama
 from bench.timing import print_goal, print_table, side_by_side, time_once, timed
-from husk._builds import Builds
+from husk._driver.builds import Builds
 
 CONTEXT = 32
 

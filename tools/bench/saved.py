@@ -15,9 +15,9 @@ import husk
 from bench import llama
 from bench.models import seeded_llama
 from bench.timing import print_goal, print_table, read_memory, time_once
+from husk._base.native import native
 from husk._cli.compile import compile_model
 from husk._cli.quantize import quantize
-from husk._native import native
 
 PROMPT, STEPS, CONTEXT = 128, 64, 2048
 #: Ten times the parameters.

@@ -1,6 +1,7 @@
 // husk-compile: takes a traced program through every stage.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Input.h"
 #include "Tools.h"
 #include "husk/Dialect/Husk/IR/HuskOps.h"
 #include "husk/InitAll.h"
@@ -8,7 +9,6 @@
 #include "husk/Target/Program/Export.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/AsmState.h"
-#include "mlir/Parser/Parser.h"
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Support/FileUtilities.h"
 #include "llvm/Support/CommandLine.h"
@@ -23,7 +23,15 @@ namespace cl = llvm::cl;
 
 namespace {
 
-enum class Output : uint8_t { Desugared, Fused, Kernels, Assembly, Program };
+enum class Output : uint8_t {
+  Traced,
+  Desugared,
+  Fused,
+  Kernels,
+  Assembly,
+  Program,
+  File
+};
 
 struct Options {
   cl::OptionCategory category{"husk-compile options"};
@@ -36,13 +44,17 @@ struct Options {
       "emit", cl::desc("What to write"), cl::init(Output::Program),
       cl::cat(category),
       cl::values(
+          clEnumValN(Output::Traced, "traced",
+                     "MLIR as it is given, with any measurements"),
           clEnumValN(Output::Desugared, "desugared", "MLIR on plain tensors"),
           clEnumValN(Output::Fused, "fused", "MLIR with dequant-matmul ops"),
           clEnumValN(Output::Kernels, "kernels", "MLIR with generated kernels"),
           clEnumValN(Output::Assembly, "assembly",
                      "JSON from each kernel's name to its assembly"),
           clEnumValN(Output::Program, "program",
-                     "What the runtime loads (the default)"))};
+                     "What Python loads (the default)"),
+          clEnumValN(Output::File, "file",
+                     "What husk-run runs (the default for -o NAME.husk)"))};
   cl::opt<husk::Precision> precision{
       "precision", cl::desc("How kernels treat activations"),
       cl::init(husk::Precision::Default), cl::cat(category),
@@ -80,6 +92,8 @@ struct Options {
 } // namespace
 
 static LogicalResult runPasses(ModuleOp module, const Options &options) {
+  if (options.emit == Output::Traced)
+    return success();
   PassManager manager(module.getContext());
   if (failed(applyPassManagerCLOptions(manager)))
     return failure();
@@ -112,12 +126,13 @@ static LogicalResult write(ModuleOp module, const Options &options,
   if (failed(ptx))
     return failure();
   auto kernels = module.lookupSymbol<ModuleOp>(husk::kKernelModule);
-  if (options.emit == Output::Program) {
+  if (options.emit >= Output::Program) {
     FailureOr<husk::CodeImage> image =
         kernels ? husk::compileToImage(kernels, options.cpu)
                 : husk::CodeImage();
-    return failed(image) ? failure()
-                         : husk::exportProgram(module, *image, stream, *ptx);
+    auto *writer =
+        options.emit == Output::File ? husk::exportFile : husk::exportProgram;
+    return failed(image) ? failure() : writer(module, *image, *ptx, stream);
   }
   using Listings = std::map<std::string, std::string>;
   FailureOr<Listings> listings =
@@ -141,6 +156,8 @@ int husk::runCompile(int argc, char **argv) {
   registerPassManagerCLOptions();
   registerDefaultTimingManagerCLOptions();
   cl::ParseCommandLineOptions(argc, argv, "Husk's compiler\n");
+  if (!options.emit.getNumOccurrences() && options.output.ends_with(".husk"))
+    options.emit = Output::File;
 
   std::string error;
   std::unique_ptr<llvm::MemoryBuffer> input =
@@ -157,10 +174,10 @@ int husk::runCompile(int argc, char **argv) {
   MLIRContext context(registry, MLIRContext::Threading::DISABLED);
   context.printOpOnDiagnostic(false);
   llvm::SourceMgr sources;
-  sources.AddNewSourceBuffer(std::move(input), llvm::SMLoc());
   SourceMgrDiagnosticHandler diagnostics(sources, &context);
 
-  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
+  OwningOpRef<ModuleOp> module = husk::readInput(
+      std::move(input), sources, context, options.emit == Output::File);
   if (!module || failed(runPasses(*module, options)) ||
       failed(write(*module, options, output->os())))
     return EXIT_FAILURE;

@@ -58,7 +58,7 @@ static void run(const Options &options) {
   Loading loading = options.maps ? Loading::Map : Loading::Read;
   ProgramFile file = ProgramFile::read(options.program, loading);
   // PyTorch's GPU operators are slow to load, and may not be installed.
-  bool isForGPU = nlohmann::json::parse(file.manifest).at("target") != "cpu";
+  bool isForGPU = file.isForGPU();
   if (isForGPU)
     dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_GLOBAL);
   c10::Device device(!options.device.empty() ? options.device

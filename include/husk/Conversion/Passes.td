@@ -13,6 +13,8 @@ def ConvertHuskToCPUPass : Pass<"husk-to-cpu", "::mlir::ModuleOp"> {
     one layout and dtype share them.
 
     A product whose weight has not been measured yet is left as it is.
+
+    Examples: [husk-to-cpu.mlir](../../test/Conversion/husk-to-cpu.mlir).
   }];
   let options = [
     Option<"cpu", "cpu", "std::string", [{"native"}],
@@ -39,6 +41,8 @@ def ConvertHuskToCUDAPass : Pass<"husk-to-cuda", "::mlir::ModuleOp"> {
     that lists the weight, and otherwise from heuristics.
 
     Each `aten::_int_mm` on a GPU becomes `husk::int_mm`, which takes any sizes.
+
+    Examples: [husk-to-cuda.mlir](../../test/Conversion/husk-to-cuda.mlir).
   }];
   let options = [
     Option<"tuning", "tuning", "std::string", "",
@@ -69,6 +73,8 @@ def ConvertHuskToLinalgPass : Pass<"convert-husk-to-linalg", "::mlir::ModuleOp">
     It knows the operators that have a meaning in `Operators.def`: element-wise
     arithmetic, views, lookups, reductions, products and attention. Any other is an
     error at the line that called it.
+
+    Examples: [husk-to-linalg.mlir](../../test/Conversion/husk-to-linalg.mlir).
   }];
   let dependentDialects = [
     "::mlir::cf::ControlFlowDialect", "::mlir::linalg::LinalgDialect",

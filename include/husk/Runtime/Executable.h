@@ -29,32 +29,22 @@ struct RolledBack : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// What packing found out about a weight. Just one of the two is not empty.
-struct Measurement {
-  bool operator==(const Measurement &) const = default;
-
-  /// The text of its `#husk.layout`.
-  std::string layout;
-  /// Why it has none.
-  std::string obstacle;
-};
-
 /// Some weight does not have the layout that the program has a kernel for. The
 /// program has had no effect; compile it again with these measurements.
 struct LayoutsChanged : std::runtime_error {
-  explicit LayoutsChanged(std::map<int64_t, Measurement> measurements)
+  explicit LayoutsChanged(std::string measurements)
       : std::runtime_error("the weights need other kernels"),
         measurements(std::move(measurements)) {}
 
-  /// For the index of each `husk.pack`.
-  std::map<int64_t, Measurement> measurements;
+  /// The schema's `Measurements`, with one for each `husk.pack`.
+  std::string measurements;
 };
 
 /// A loaded program. Several threads may run it at once. It keeps no reference
 /// to the tensors that it is given.
 class Executable {
 public:
-  /// `program` is what husk-compile wrote. It holds machine code, and so must
+  /// `program` is the schema's `Executable`. It holds machine code, and so must
   /// be trusted like a shared library.
   explicit Executable(std::string_view program);
   ~Executable();
@@ -76,6 +66,10 @@ public:
   /// the weights. It gives the packed copy for the index of each `husk.pack`.
   std::map<int64_t, at::Tensor>
   prepare(std::vector<c10::IValue> arguments) const;
+
+  /// The arguments that it writes to, and those that it packs weights from.
+  const std::vector<uint32_t> &getWrittenArguments() const;
+  std::vector<uint32_t> getWeightArguments() const;
 
   /// The memory that the packed copies of this program's weights take. Programs
   /// with the same weights share them.

@@ -40,21 +40,22 @@ struct Input {
 /// A `.husk` file as data. Nothing here runs or maps its code.
 class ProgramFile {
 public:
-  /// The newest version of the format. Every older one is read too.
-  static constexpr int kVersion = 2;
-
   static ProgramFile read(const std::filesystem::path &path,
                           Loading loading = Loading::Read);
   /// Checks all but the weights against their checksums.
   static ProgramFile parse(const at::Tensor &bytes);
-  /// Adds the version, and the checksum of each tensor. `manifest` is JSON.
+  /// Adds the version, and the checksum of each tensor. `manifest` is as below.
   static void write(const std::filesystem::path &path,
                     std::string_view manifest, NamedTensors tensors);
 
   /// The names of the tensors that do not match their checksums.
   std::vector<std::string> findDamage() const;
 
+  bool isForGPU() const;
+
+  /// Of the file. What follows is always in the terms of the newest.
   int version = 0;
+  /// The schema's `Manifest`.
   std::string manifest;
   NamedTensors tensors;
   /// Where it was read from.

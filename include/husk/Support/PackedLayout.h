@@ -21,6 +21,8 @@
 #ifndef HUSK_SUPPORT_PACKEDLAYOUT_H
 #define HUSK_SUPPORT_PACKEDLAYOUT_H
 
+#include "husk/Schema/Weights.h"
+
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -29,8 +31,7 @@
 
 namespace husk {
 
-/// The element type of a plane, narrowest first.
-enum class PlaneType : uint8_t { Absent, I8, U8, BF16, F16, F32 };
+using schema::Cause, schema::Coding, schema::PlaneType, schema::Term;
 
 /// The planes of `(value - zero) * scale + offset`, in the order of their
 /// bytes.
@@ -39,19 +40,31 @@ inline constexpr std::array kPlanes = {Scale, Zero, Offset};
 inline constexpr std::array<std::string_view, 3> kPlaneNames = {"scale", "zero",
                                                                 "offset"};
 
-/// How a stored code becomes a value.
-enum class Coding : uint8_t {
-  /// `code * spacing + base`.
-  Integer,
-  /// An index into at most 16 floats, which may be rounded to 16-bit integers.
-  Table,
-  /// An index into floats that must be used as they are.
-  ExactTable,
-  /// The sign, the low four exponent bits and three more bits of a float16.
-  E4M3,
-  /// The high byte of a float16.
-  E5M2
+constexpr Term toTerm(Plane plane) { return static_cast<Term>(plane + 1); }
+
+/// Whether the runtime finds it in a weight's values, which may change.
+constexpr bool isMeasured(Cause cause) { return cause <= Cause::Overwritten; }
+
+/// Why a weight stays unfused, or with `Cause::Absent` that it does not.
+struct Obstacle {
+  Obstacle(Cause cause = Cause::Absent, Term term = Term::Whole,
+           std::string_view detail = {})
+      : cause(cause), term(term), detail(detail) {}
+  explicit Obstacle(const schema::ObstacleT &own)
+      : Obstacle(own.cause, own.term, own.detail) {}
+  explicit operator bool() const { return cause != Cause::Absent; }
+  bool operator==(const Obstacle &) const = default;
+  void write(schema::ObstacleT &own) const {
+    own.cause = cause;
+    own.term = term;
+    own.detail = detail;
+  }
+
+  Cause cause;
+  Term term;
+  std::string detail;
 };
+
 inline constexpr std::array<std::string_view, 5> kCodingNames = {
     "integer", "table", "exact_table", "e4m3", "e5m2"};
 
@@ -184,27 +197,22 @@ struct PackedLayout {
     return quad + row / 4 * 16 + column % 4 / 2 * 8 + row % 4 * 2 + column % 2;
   }
 
-  /// The `#husk.layout` attribute for this layout.
-  std::string str() const {
-    std::string text = "#husk.layout<bits = " + std::to_string(bits);
-    auto add = [&](std::string_view name, std::string_view value) {
-      text.append(", ").append(name).append(" = ").append(value);
-    };
-    add("group", std::to_string(group));
-    if (base != 0)
-      add("base", std::to_string(base));
-    if (spacing != 1)
-      add("spacing", std::to_string(spacing));
-    if (coding != Coding::Integer)
-      add("coding", '"' + std::string(getName(coding)) + '"');
-    for (Plane plane : kPlanes)
-      if (planes[plane] != PlaneType::Absent)
-        add(kPlaneNames[plane], getName(planes[plane]));
-    if (hasOrder)
-      add("order", "true");
-    if (hasFactors)
-      add("factors", "true");
-    return text + ">";
+  static PackedLayout read(const schema::LayoutT &own) {
+    return {own.bits,      own.group,      own.base,
+            own.spacing,   own.coding,     {own.scale, own.zero, own.offset},
+            own.has_order, own.has_factors};
+  }
+  void write(schema::LayoutT &own) const {
+    own.bits = bits;
+    own.group = group;
+    own.base = base;
+    own.spacing = spacing;
+    own.coding = coding;
+    own.scale = planes[Scale];
+    own.zero = planes[Zero];
+    own.offset = planes[Offset];
+    own.has_order = hasOrder;
+    own.has_factors = hasFactors;
   }
 };
 

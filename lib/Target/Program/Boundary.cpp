@@ -7,128 +7,144 @@
 
 using namespace mlir;
 using namespace husk;
-namespace json = llvm::json;
+using schema::append, schema::emplace;
+using References = std::vector<std::unique_ptr<schema::ReferenceT>>;
 
-/// A key or a value of a boundary op, as a pair of its kind and its content.
-static json::Value serialize(Attribute attribute) {
-  auto pair = [](StringRef kind, json::Value content) -> json::Value {
-    return json::Array{kind, std::move(content)};
+/// A key or a value of a boundary op.
+static void serialize(Attribute attribute, schema::ReferenceT &out) {
+  using Kind = schema::ReferenceKind;
+  auto name = [&](Kind kind, StringRef text) {
+    out.kind = kind;
+    out.name = text;
   };
-  if (!attribute)
-    return nullptr;
-  return llvm::TypeSwitch<Attribute, json::Value>(attribute)
-      .Case([&](StringAttr name) {
-        return pair("attribute", serializeText(name));
-      })
-      .Case<ItemAttr, SlotAttr, LiteralAttr>([&](auto text) {
-        return pair(text.getMnemonic(), serializeText(text.getText()));
-      })
-      .Case([&](FlatSymbolRefAttr name) {
-        return pair("object", serializeText(name.getValue()));
-      })
-      .Case(
-          [&](ResultAttr result) { return pair("result", result.getIndex()); })
-      .Case([&](IntegerAttr position) {
-        return pair("argument", position.getInt());
-      })
-      .Default([](Attribute) { return nullptr; });
+  auto number = [&](Kind kind, int64_t position) {
+    out.kind = kind;
+    out.number = position;
+  };
+  if (attribute)
+    llvm::TypeSwitch<Attribute>(attribute)
+        .Case([&](StringAttr own) { name(Kind::Attribute, own); })
+        .Case([&](ItemAttr own) { name(Kind::Item, own.getText()); })
+        .Case([&](SlotAttr own) { name(Kind::Slot, own.getText()); })
+        .Case([&](LiteralAttr own) { name(Kind::Literal, own.getText()); })
+        .Case(
+            [&](FlatSymbolRefAttr own) { name(Kind::Object, own.getValue()); })
+        .Case([&](ResultAttr own) { number(Kind::Result, own.getIndex()); })
+        .Case([&](IntegerAttr own) { number(Kind::Argument, own.getInt()); });
 }
 
-static json::Array serializeAll(ArrayAttr attributes) {
-  return json::Array(llvm::map_range(attributes, serialize));
+static References serializeAll(ArrayAttr attributes) {
+  References references;
+  for (Attribute attribute : attributes)
+    serialize(attribute, append(references));
+  return references;
 }
 
-/// Null for a number. A tensor has the arguments that it may be a view of.
-static json::Array serializeResultTypes(func::FuncOp entry,
-                                        const Aliasing &aliasing) {
-  json::Array types;
-  for (Value result : entry.front().getTerminator()->getOperands()) {
-    auto tensor = dyn_cast<husk::TensorType>(result.getType());
-    if (!tensor) {
-      types.push_back(nullptr);
+/// The places of those of `values` that are arguments of the function.
+static std::vector<uint32_t> listArguments(auto &&values) {
+  std::vector<uint32_t> places;
+  for (Value value : values)
+    if (auto argument = dyn_cast<BlockArgument>(value);
+        argument && isa<func::FuncOp>(argument.getOwner()->getParentOp()))
+      places.push_back(argument.getArgNumber());
+  return places;
+}
+
+static void serializeObjects(ModuleOp module, schema::BoundaryT &out) {
+  // Most keys and literals occur in many guards.
+  DenseMap<Attribute, uint32_t> places;
+  auto share = [&](ArrayAttr attributes, std::vector<uint32_t> &own) {
+    for (Attribute attribute : attributes) {
+      auto [found, isNew] = places.try_emplace(attribute, places.size());
+      if (isNew)
+        serialize(attribute, append(out.entries));
+      own.push_back(found->second);
+    }
+  };
+  for (GuardOp op : module.getOps<GuardOp>()) {
+    schema::GuardT &guard = append(out.guards);
+    guard.name = op.getSymName();
+    if (std::optional<husk::TensorType> type = op.getType())
+      serializeType(*type, emplace(guard.type));
+    share(op.getKeys(), guard.keys);
+    share(op.getValues(), guard.values);
+  }
+  for (RebuildOp op : module.getOps<RebuildOp>()) {
+    schema::RebuildT &rebuild = append(out.rebuilds);
+    rebuild.name = op.getSymName();
+    rebuild.cls = op.getCls();
+    rebuild.wrapper = op.getWrapper().value_or("");
+    if (op.getDataAttr())
+      serialize(op.getDataAttr(), emplace(rebuild.data));
+  }
+  for (WriteBackOp op : module.getOps<WriteBackOp>()) {
+    schema::WriteBackT &writeback = append(out.writebacks);
+    serialize(op.getTarget(), emplace(writeback.target));
+    writeback.erased = serializeAll(op.getErased());
+    writeback.keys = serializeAll(op.getKeys());
+    writeback.values = serializeAll(op.getValues());
+  }
+}
+
+static void serializeValueGuard(AssumeValueOp op, const Aliasing &aliasing,
+                                schema::BoundaryT &out) {
+  SetVector<Value> values;
+  values.insert(op->getOperand(0));
+  bool isRandom = false;
+  for (size_t next = 0; next < values.size(); ++next) {
+    Value value = values[next];
+    SmallVector<Operation *> sources(aliasing.getWriters(value));
+    if (Operation *source = value.getDefiningOp())
+      sources.push_back(source);
+    // A kernel fills what has been allocated.
+    if (value.getDefiningOp<AllocOp>())
+      for (Value alias : aliasing.getAliases(value))
+        llvm::append_range(sources, alias.getUsers());
+    for (Operation *source : sources) {
+      values.insert_range(source->getOperands());
+      isRandom |= isa<TorchOp>(source) && cast<TorchOp>(source).getOrdered();
+    }
+  }
+  std::vector<uint32_t> arguments = listArguments(values);
+  if (!isRandom && arguments.empty())
+    return;
+  schema::ValueGuardT &guard = append(out.value_guards);
+  guard.message = op.getMessage();
+  guard.is_random = isRandom;
+  guard.arguments = std::move(arguments);
+}
+
+static void serializeWeights(func::FuncOp entry, schema::BoundaryT &out) {
+  auto uses = entry->getAttrOfType<ArrayAttr>(kProductsAttr);
+  if (!uses)
+    return;
+  for (UseAttr own : uses.getAsRange<UseAttr>()) {
+    schema::WeightUseT &use = append(out.weights);
+    use.is_lookup = own.getLookup();
+    use.rows = own.getRows();
+    use.columns = own.getColumns();
+    use.line = own.getLine().getValue();
+    use.source = own.getSource() ? own.getSource().getValue() : "";
+    if (own.getObstacle())
+      own.getObstacle().getValue().write(emplace(use.obstacle));
+    use.op = own.getOp() ? own.getOp().getValue() : "";
+    use.op_line = own.getOpLine() ? own.getOpLine().getValue() : "";
+  }
+  for (PackOp pack : entry.getOps<PackOp>()) {
+    if (pack.getIndex() >= out.weights.size())
       continue;
-    }
-    json::Array viewed;
-    for (Value alias : aliasing.getAliases(result))
-      if (auto argument = dyn_cast<BlockArgument>(alias))
-        viewed.push_back(argument.getArgNumber());
-    json::Object fields = serializeType(tensor);
-    fields["views"] = std::move(viewed);
-    types.push_back(std::move(fields));
+    schema::WeightUseT &use = *out.weights[pack.getIndex()];
+    use.arguments = listArguments(pack.getOperands());
+    if (LayoutAttr layout = pack.getLayoutAttr())
+      layout.getValue().write(emplace(use.layout));
+    if (auto kernel = pack->getAttrOfType<StringAttr>(kKernelAttr))
+      use.kernel = kernel.getValue();
   }
-  return types;
 }
 
-/// For each guard on a value that is not constant: what it says, and the
-/// arguments that the value depends on, through operands and through memory.
-static json::Array serializeValueGuards(func::FuncOp entry,
-                                        const Aliasing &aliasing) {
-  json::Array guards;
-  for (AssumeValueOp guard : entry.getOps<AssumeValueOp>()) {
-    SetVector<Value> values;
-    values.insert(guard->getOperand(0));
-    json::Array arguments;
-    bool isRandom = false;
-    for (size_t next = 0; next < values.size(); ++next) {
-      Value value = values[next];
-      SmallVector<Operation *> sources(aliasing.getWriters(value));
-      if (auto argument = dyn_cast<BlockArgument>(value))
-        arguments.push_back(argument.getArgNumber());
-      else
-        sources.push_back(value.getDefiningOp());
-      // A kernel fills what has been allocated.
-      if (value.getDefiningOp<AllocOp>())
-        for (Value alias : aliasing.getAliases(value))
-          llvm::append_range(sources, alias.getUsers());
-      for (Operation *source : sources) {
-        values.insert_range(source->getOperands());
-        isRandom |= isa<TorchOp>(source) && cast<TorchOp>(source).getOrdered();
-      }
-    }
-    if (isRandom || !arguments.empty())
-      guards.push_back(
-          json::Object{{"message", serializeText(guard.getMessage())},
-                       {"random", isRandom},
-                       {"arguments", std::move(arguments)}});
-  }
-  return guards;
-}
-
-static json::Array serializeProducts(func::FuncOp entry) {
-  DenseMap<uint64_t, PackOp> packs;
-  for (PackOp pack : entry.getOps<PackOp>())
-    packs[pack.getIndex()] = pack;
-
-  json::Array products;
-  auto reports = entry->getAttrOfType<ArrayAttr>(kProductsAttr);
-  for (Attribute attribute :
-       reports ? reports.getValue() : ArrayRef<Attribute>()) {
-    json::Object product;
-    if (auto report = dyn_cast<DictionaryAttr>(attribute)) {
-      product["source"] = serialize(report.get("source"));
-      if (auto shape = report.getAs<DenseI64ArrayAttr>("shape"))
-        product["shape"] = json::Array(shape.asArrayRef());
-      for (StringRef name : {"kind", "line", "reason", "op", "op_line"})
-        if (auto text = report.getAs<StringAttr>(name))
-          product[name] = serializeText(text);
-    }
-    if (PackOp pack = packs.lookup(products.size())) {
-      if (auto kernel = pack->getAttrOfType<StringAttr>(kKernelAttr))
-        product["kernel"] = serializeText(kernel);
-      json::Array arguments;
-      for (Value source : pack.getOperands())
-        if (auto argument = dyn_cast<BlockArgument>(source))
-          arguments.push_back(argument.getArgNumber());
-      product["arguments"] = std::move(arguments);
-    }
-    products.push_back(std::move(product));
-  }
-  return products;
-}
-
-/// Why a CUDA graph could not stand for `entry`, or nothing.
-static StringRef findCaptureObstacle(func::FuncOp entry,
-                                     const Aliasing &aliasing) {
+static schema::CaptureObstacle findCaptureObstacle(func::FuncOp entry,
+                                                   const Aliasing &aliasing) {
+  using enum schema::CaptureObstacle;
   llvm::SmallDenseSet<StringRef> devices;
   for (Operation &op : entry.front()) {
     for (Type type : op.getOperandTypes())
@@ -136,94 +152,66 @@ static StringRef findCaptureObstacle(func::FuncOp entry,
         devices.insert(tensor.getDevice());
     auto call = dyn_cast<TorchOp>(op);
     if (isa<AssumeValueOp, ItemOp>(op))
-      return "it reads the value of a tensor into Python";
+      return ReadsValues;
     if (call && call.is(Operator::Resizes))
-      return "it resizes a tensor";
+      return Resizes;
     if ((call && call.getGrad()) || entry->hasAttr(kSavedAttr))
-      return "it records gradients";
-    if (call && call.getOrdered() && !call.isKnown())
-      return "it calls an operator whose effects are unknown";
+      return RecordsGradients;
+    if ((call && call.getOrdered() && !call.isKnown()) ||
+        (op.getNumRegions() && !isa<MapOp>(op)))
+      return UnknownEffects;
   }
   for (Value result : entry.front().getTerminator()->getOperands())
     if (isa<husk::TensorType>(result.getType()) && aliasing.isExternal(result))
-      return "it returns an argument, or a view of one";
+      return ReturnsArgument;
   if (!llvm::all_of(devices, isGPU))
-    return "it computes with a tensor that is not on a GPU";
-  if (devices.size() > 1)
-    return "it computes on more than one GPU";
-  return {};
+    return LeavesGPU;
+  return devices.size() > 1 ? SeveralGPUs : Absent;
 }
 
-static json::Object serializeCapture(func::FuncOp entry,
-                                     const Aliasing &aliasing) {
-  json::Array written, packed;
-  for (BlockArgument argument : entry.getArguments()) {
-    if (!aliasing.getWriters(argument).empty())
-      written.push_back(argument.getArgNumber());
-    if (llvm::any_of(argument.getUsers(), llvm::IsaPred<PackOp>))
-      packed.push_back(argument.getArgNumber());
-  }
-  return json::Object{{"obstacle", findCaptureObstacle(entry, aliasing)},
-                      {"written", std::move(written)},
-                      {"packed", std::move(packed)}};
-}
-
-/// For a forward pass, its results that have tangents, those that are saved,
-/// and which of the latter are state.
-static json::Value serializeBackward(func::FuncOp entry) {
+static void serializeBackward(func::FuncOp entry, schema::BoundaryT &out) {
   auto outputs = entry->getAttrOfType<DenseI64ArrayAttr>(kOutputsAttr);
   auto saved = entry->getAttrOfType<DenseI64ArrayAttr>(kSavedAttr);
   if (!outputs || !saved)
-    return nullptr;
-  json::Array state;
+    return;
+  schema::BackwardT &backward = emplace(out.backward);
+  backward.outputs = outputs.asArrayRef();
+  backward.saved = saved.asArrayRef();
   for (OpOperand &result : entry.front().getTerminator()->getOpOperands())
     if (auto argument = dyn_cast<BlockArgument>(result.get());
         argument && entry.getArgAttr(argument.getArgNumber(), kStateAttr))
-      state.push_back(result.getOperandNumber());
-  return json::Object{{"outputs", json::Array(outputs.asArrayRef())},
-                      {"saved", json::Array(saved.asArrayRef())},
-                      {"state", std::move(state)}};
+      backward.state.push_back(result.getOperandNumber());
 }
 
-FailureOr<json::Object> husk::serializeBoundary(func::FuncOp entry) {
+LogicalResult husk::serializeBoundary(func::FuncOp entry,
+                                      schema::BoundaryT &out) {
   auto returns = entry->getAttrOfType<ArrayAttr>(kReturnsAttr);
   if (!returns)
     return entry.emitOpError("has not been desugared");
-
-  json::Array sources, guards, rebuilds, writebacks;
+  out.returns = serializeAll(returns);
+  Aliasing aliasing(entry.front());
   for (unsigned position : llvm::seq(entry.getNumArguments())) {
-    if (auto pack = entry.getArgAttrOfType<IntegerAttr>(position, kPackAttr))
-      sources.push_back(json::Array{"packed", pack.getInt()});
-    else
-      sources.push_back(serialize(entry.getArgAttr(position, kSourceAttr)));
+    schema::ReferenceT &source = append(out.sources);
+    serialize(entry.getArgAttr(position, kSourceAttr), source);
+    if (auto pack = entry.getArgAttrOfType<IntegerAttr>(position, kPackAttr)) {
+      source.kind = schema::ReferenceKind::Packed;
+      source.number = pack.getInt();
+    }
+    if (!aliasing.getWriters(entry.getArgument(position)).empty())
+      out.written.push_back(position);
   }
-  for (Operation &op : entry->getParentOfType<ModuleOp>()) {
-    if (auto guard = dyn_cast<GuardOp>(op)) {
-      guards.push_back(serializeText(guard.getSymName()));
-    } else if (auto rebuild = dyn_cast<RebuildOp>(op)) {
-      json::Object fields{{"name", serializeText(rebuild.getSymName())},
-                          {"class", serializeText(rebuild.getCls())},
-                          {"data", serialize(rebuild.getDataAttr())}};
-      if (StringAttr device = rebuild.getWrapperAttr())
-        fields["wrapper"] = serializeText(device);
-      rebuilds.push_back(std::move(fields));
-    } else if (auto writeback = dyn_cast<WriteBackOp>(op)) {
-      writebacks.push_back(
-          json::Object{{"target", serialize(writeback.getTarget())},
-                       {"erased", serializeAll(writeback.getErased())},
-                       {"keys", serializeAll(writeback.getKeys())},
-                       {"values", serializeAll(writeback.getValues())}});
+  for (Value value : entry.front().getTerminator()->getOperands()) {
+    schema::ResultTypeT &result = append(out.results);
+    if (auto tensor = dyn_cast<husk::TensorType>(value.getType())) {
+      serializeType(tensor, emplace(result.type));
+      result.views = listArguments(aliasing.getAliases(value));
     }
   }
-  Aliasing aliasing(entry.front());
-  return json::Object{{"sources", std::move(sources)},
-                      {"backward", serializeBackward(entry)},
-                      {"value_guards", serializeValueGuards(entry, aliasing)},
-                      {"result_types", serializeResultTypes(entry, aliasing)},
-                      {"guards", std::move(guards)},
-                      {"rebuilds", std::move(rebuilds)},
-                      {"writebacks", std::move(writebacks)},
-                      {"returns", serializeAll(returns)},
-                      {"capture", serializeCapture(entry, aliasing)},
-                      {"products", serializeProducts(entry)}};
+  serializeObjects(entry->getParentOfType<ModuleOp>(), out);
+  for (AssumeValueOp op : entry.getOps<AssumeValueOp>())
+    serializeValueGuard(op, aliasing, out);
+  serializeWeights(entry, out);
+  serializeBackward(entry, out);
+  out.capture_obstacle = findCaptureObstacle(entry, aliasing);
+  return success();
 }

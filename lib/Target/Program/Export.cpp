@@ -9,7 +9,7 @@
 
 using namespace mlir;
 using namespace husk;
-namespace json = llvm::json;
+using schema::append, schema::emplace;
 
 /// Equal for recipes that compute the same, in this program or another.
 static std::string getDigest(func::FuncOp recipe) {
@@ -21,74 +21,71 @@ static std::string getDigest(func::FuncOp recipe) {
   return llvm::toHex(llvm::SHA256::hash(llvm::arrayRefFromStringRef(text)));
 }
 
-LogicalResult husk::exportProgram(ModuleOp module, const CodeImage &image,
-                                  raw_ostream &stream, const PTXKernels &ptx) {
-  func::FuncOp entry = getEntryFunction(module);
-  if (!entry)
-    return failure();
-  FailureOr<json::Object> boundary = serializeBoundary(entry);
-  FailureOr<json::Object> main = serializeFunction(entry);
-  if (failed(boundary) || failed(main))
-    return failure();
-
-  json::Object recipes;
-  for (PackOp pack : entry.getOps<PackOp>()) {
-    if (recipes.get(pack.getRecipe()))
-      continue;
-    auto function = module.lookupSymbol<func::FuncOp>(pack.getRecipe());
-    FailureOr<json::Object> recipe = serializeFunction(function);
-    if (failed(recipe))
-      return failure();
-    (*recipe)["digest"] = getDigest(function);
-    recipes[pack.getRecipe()] = std::move(*recipe);
-  }
-
-  json::Object functions;
-  SymbolTable symbols(module);
-  for (CheckedCallOp call : entry.getOps<CheckedCallOp>()) {
-    SmallVector<StringRef> names(
-        call.getCallees().getAsValueRange<FlatSymbolRefAttr>());
-    if (std::optional<StringRef> unfused = call.getUnfused())
-      names.push_back(*unfused);
-    for (StringRef name : names) {
-      if (functions.get(name))
-        continue;
-      FailureOr<json::Object> function =
-          serializeFunction(symbols.lookup<func::FuncOp>(name));
-      if (failed(function))
-        return failure();
-      functions[name] = std::move(*function);
-    }
-  }
-
-  json::Object kernels, gpuKernels;
-  for (const auto &[name, start] : image.entries)
-    kernels[name] = start;
-  for (const auto &[name, kernel] : ptx.kernels)
-    gpuKernels[name] = json::Object{{"ptx", kernel.text},
-                                    {"capability", ptx.capability},
-                                    {"threads", kernel.threads},
-                                    {"shared_bytes", kernel.sharedBytes},
-                                    {"awaits", kernel.awaits}};
-
-  bool followsArguments = false;
+/// The recipes and the callees of `entry`.
+static LogicalResult serializeFunctions(func::FuncOp entry,
+                                        schema::ExecutableT &out) {
+  SetVector<StringRef> recipes, callees;
   entry.walk([&](Operation *op) {
+    if (auto pack = dyn_cast<PackOp>(op))
+      recipes.insert(pack.getRecipe());
+    if (auto call = dyn_cast<CheckedCallOp>(op)) {
+      callees.insert_range(
+          call.getCallees().getAsValueRange<FlatSymbolRefAttr>());
+      if (std::optional<StringRef> unfused = call.getUnfused())
+        callees.insert(*unfused);
+    }
     for (Type type : op->getResultTypes())
       if (auto tensor = dyn_cast<husk::TensorType>(type))
-        followsArguments |= tensor.getDevice() == "cuda";
+        out.follows_arguments |= tensor.getDevice() == "cuda";
   });
+  callees.insert_range(recipes);
+  SymbolTable symbols(entry->getParentOp());
+  for (StringRef name : callees) {
+    auto function = symbols.lookup<func::FuncOp>(name);
+    if (failed(serializeFunction(function, append(out.functions))))
+      return failure();
+    if (recipes.contains(name))
+      out.functions.back()->digest = getDigest(function);
+  }
+  return serializeFunction(entry, emplace(out.main));
+}
 
-  // One line for the caller, one for the runtime, and then the code.
-  stream << json::Value(std::move(*boundary)) << '\n'
-         << json::Value(json::Object{{"main", std::move(*main)},
-                                     {"recipes", std::move(recipes)},
-                                     {"follows_arguments", followsArguments},
-                                     {"functions", std::move(functions)},
-                                     {"kernels", std::move(kernels)},
-                                     {"architecture", image.architecture},
-                                     {"features", json::Array(image.features)},
-                                     {"gpu_kernels", std::move(gpuKernels)}})
-         << '\n'
-         << image.bytes;
+FailureOr<std::string> husk::serializeExecutable(func::FuncOp entry,
+                                                 const CodeImage &image,
+                                                 const PTXKernels &ptx) {
+  schema::ExecutableT out;
+  if (failed(serializeFunctions(entry, out)))
+    return failure();
+  for (const auto &[name, start] : image.entries) {
+    schema::KernelT &kernel = append(out.kernels);
+    kernel.name = name;
+    kernel.start = static_cast<int64_t>(start);
+  }
+  for (const auto &[name, own] : ptx.kernels) {
+    schema::GPUKernelT &kernel = append(out.gpu_kernels);
+    kernel.name = name;
+    kernel.ptx = own.text;
+    kernel.capability = ptx.capability;
+    kernel.threads = own.threads;
+    kernel.shared_bytes = own.sharedBytes;
+    kernel.awaits = own.awaits;
+  }
+  out.image.assign(image.bytes.begin(), image.bytes.end());
+  out.architecture = image.architecture;
+  out.features.assign(image.features.begin(), image.features.end());
+  return schema::toBytes(out);
+}
+
+LogicalResult husk::exportProgram(ModuleOp module, const CodeImage &image,
+                                  const PTXKernels &ptx, raw_ostream &stream) {
+  func::FuncOp entry = getEntryFunction(module);
+  schema::CompiledT out;
+  if (!entry || failed(serializeBoundary(entry, emplace(out.boundary))))
+    return failure();
+  FailureOr<std::string> executable = serializeExecutable(entry, image, ptx);
+  if (failed(executable))
+    return failure();
+  out.executable.assign(executable->begin(), executable->end());
+  stream << schema::toBytes(out);
   return success();
 }

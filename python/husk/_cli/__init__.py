@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from husk._tools import find_cmake_package
+from husk._driver.tools import find_cmake_package
 from husk.errors import HuskError
 
 _TRUST = "A .husk file holds native code, and must be trusted like a shared library."

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import husk
+from husk._base.internals import exporting
 from husk._cli.entry_points import Plan
 from husk._cli.layers import Layers
 from husk._cli.proof import Difference, find_difference
 from husk._cli.trials import Trial, list_trials
 from husk._files.saving import EntryPoint, write_programs
-from husk._files.variants import exporting
 from husk.errors import DeviceError, FileError, HuskError, HuskWarning
 
 #: A model with fewer parameters is tried whole, which spares compiling twice.

@@ -17,16 +17,16 @@ import torch
 import transformers
 from tqdm import tqdm
 
+from husk._base.native import native
 from husk._cli import checkpoint, print_result
 from husk._cli.compilation import Compilation
 from husk._cli.entry_points import Plan, get_start_token, list_plans
 from husk._cli.quantize import quantize
 from husk._cli.sampling import check_settings
-from husk._gpus import apply_target
-from husk._native import native
-from husk._options import Options
+from husk._driver.gpus import apply_target
+from husk._driver.options import Options
+from husk._files.manifest import read_report
 from husk.errors import FileError, HuskError, HuskWarning
-from husk.loaded import read_report
 
 _CONTEXT = 2048
 

@@ -13,9 +13,9 @@ import torch
 import transformers
 
 import husk
+from husk._calling.simulation import is_simulating
 from husk._cli import print_result
 from husk._cli.sampling import Sampler, choose_settings, make_sampler
-from husk._simulation import is_simulating
 from husk.errors import HuskError
 
 #: The most tokens of a prompt in one call, which bounds its memory.

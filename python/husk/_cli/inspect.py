@@ -2,15 +2,18 @@
 
 import argparse
 import collections
-import json
+import dataclasses
+import math
+from collections.abc import Iterable
 from typing import Any
 
-import torch
-
+from husk._base import schema
+from husk._base.dtypes import TO_TORCH
+from husk._base.native import native
 from husk._cli import print_result
 from husk._files.contents import ATTACHMENT, CODE, to_bytes
-from husk._native import native
-from husk._trace.syntax import DTYPES_BY_NAME
+from husk._files.manifest import list_products, read_manifest
+from husk._files.saving import UNLIMITED
 from husk.errors import FileError
 
 
@@ -25,48 +28,50 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _describe(file: native.ProgramFile) -> dict[str, Any]:
-    manifest, tensors = json.loads(file.manifest), file.tensors
+    manifest, tensors = read_manifest(file), file.tensors
     codes = [
-        json.loads(to_bytes(tensor).split(b"\n", 2)[1])
+        native.decode(schema.Executable, to_bytes(tensor))
         for name, tensor in tensors.items()
         if name.startswith(CODE)
     ]
-    roles = dict.fromkeys(manifest["packed"], "packed weights")
-    roles |= dict.fromkeys(manifest["state"], "state")
+    roles = dict.fromkeys(manifest.packed, "packed weights")
+    roles |= dict.fromkeys(manifest.state, "state")
     sizes: dict[str, int] = collections.Counter()
     for name, tensor in tensors.items():
         role = "code" if name.startswith(CODE) else "attachments" * name.startswith(ATTACHMENT)
         sizes[role or roles.get(name, "other parameters")] += tensor.nbytes
-    products = {json.dumps(p): p for entry in manifest["entries"] for p in entry["products"]}
+    kernels = {kernel.name for code in codes for kernel in code.kernels}
     return {
         "version": file.version,
-        "target": manifest["target"],
-        "cpu_features": sorted({feature for code in codes for feature in code["features"]}),
-        "entries": list(map(_describe_entry, manifest["entries"])),
-        "products": list(products.values()),
-        "kernels": sorted({name for c in codes for name in (*c["kernels"], *c["gpu_kernels"])}),
-        "state": manifest["state"],
+        "target": manifest.target,
+        "cpu_features": sorted({feature for code in codes for feature in code.features}),
+        "entries": list(map(_describe_entry, manifest.entries)),
+        "products": list(map(dataclasses.asdict, list_products(manifest))),
+        "kernels": sorted(kernels | {kernel.name for code in codes for kernel in code.gpu_kernels}),
+        "state": manifest.state,
         "zeroed_state_bytes": sum(
-            torch.Size(zeros["shape"]).numel() * DTYPES_BY_NAME[zeros["dtype"]].itemsize
-            for zeros in manifest["zeros"].values()
+            math.prod(own.type.shape) * TO_TORCH[own.type.dtype].itemsize for own in manifest.zeros
         ),
         "bytes": sizes,
     }
 
 
-def _describe_entry(entry: dict[str, Any]) -> dict[str, Any]:
-    def describe(name: str, spec: dict[str, Any] | None) -> dict[str, Any]:
-        if not spec:
-            return {"name": name}
-        dtype = str(DTYPES_BY_NAME[spec["dtype"]]).removeprefix("torch.")
-        return {"name": name, "dtype": dtype, "shape": spec["shape"]}
+def _describe_entry(entry: schema.Entry) -> dict[str, Any]:
+    def describe(name: str, dtype: schema.DType, shape: Iterable[Any]) -> dict[str, Any]:
+        spelled = str(TO_TORCH[dtype]).removeprefix("torch.")
+        return {"name": name, "dtype": spelled, "shape": list(shape)}
 
-    outputs = entry["output_types"].items()
+    def describe_size(size: schema.Dimension) -> Any:
+        limit = {"max": size.most} if size.most != UNLIMITED else {}
+        return {"name": size.name, "min": size.least, **limit} if size.name else size.least
+
     return {
-        "name": entry["name"],
-        "inputs": [describe(spec["name"], spec) for spec in entry["inputs"]],
+        "name": entry.name,
+        "inputs": [describe(i.name, i.dtype, map(describe_size, i.shape)) for i in entry.inputs],
         "outputs": [
-            describe(n, spec) for n, spec in outputs if not spec or spec["device"] != "meta"
+            describe(own.name, own.type.dtype, own.type.shape) if own.type else {"name": own.name}
+            for own in entry.outputs
+            if not own.type or own.type.device != "meta"
         ],
     }
 

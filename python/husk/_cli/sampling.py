@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 import transformers
-from torch.utils._pytree import tree_leaves
 
+from husk._base.internals import tree_leaves
 from husk._cli import warn
 from husk.errors import HuskError
 

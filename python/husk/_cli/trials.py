@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 import transformers
-from torch.utils._pytree import tree_leaves
 
 import husk
+from husk._base.internals import tree_leaves
 from husk._cli.entry_points import EntryPoint, Plan, get_start_token
 from husk._cli.generate import PROMPT_CHUNK
 from husk._cli.layers import list_settings

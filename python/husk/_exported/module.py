@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from husk._base.internals import pytree
+from husk._calling.signature import Range, Signature
 from husk._exported.plain import PlainProgram
 from husk._exported.small_sizes import Size, find_refused_sizes
 from husk._files.classes import Classes
 from husk._files.decoding import Decoder
 from husk._files.encoding import ENTRY_KINDS, list_entries, make_plain
 from husk._files.variants import Examples, Variant
-from husk._signature import Range, Signature
 from husk.errors import HuskWarning
 
 _CPU = torch.device("cpu")

@@ -5,8 +5,8 @@ import types
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from husk._base.internals import pytree
 from husk._exported import instructions
 from husk._files.contents import identify_storage
 from husk._files.effects import find_effects
@@ -28,10 +28,10 @@ class PlainProgram:
         #: The tree of the result.
         self.returns = encoder.encode(self._effects.returned, "output")
         self.classes, self._outputs = encoder.classes, encoder.tensors
-        self._sources = [trace.objects[name] for _, name in boundary["sources"]]
+        self._sources = [trace.objects[source.name] for source in boundary.sources]
         self._inputs = {id(tensor): name for name, tensor in variant.inputs.items()}
 
-        changed = [self._sources[at] for at in boundary["capture"]["written"]]
+        changed = [self._sources[at] for at in boundary.written]
         changed += [old for old, _ in self._effects.updates]
         self._stored = {
             id(value): make_plain(value)

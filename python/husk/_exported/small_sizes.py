@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from husk._calling.signature import Range
 from husk._exported.plain import PlainProgram, Tensors
 from husk._files.encoding import make_plain
 from husk._files.variants import Examples, Variant
-from husk._signature import Range
 
 #: An input, a dimension of it, and a size.
 Size = tuple[str, int, int]

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
+from husk._base import internals
+from husk._base.dtypes import describe
+from husk._base.native import native
+from husk._base.schema import StoredTensor
 from husk._files.encoding import make_plain
-from husk._native import native
-from husk._trace import syntax
 
 #: The runtime checks the tensors whose names start so at every load.
 CHECKED = "husk."
@@ -16,7 +18,7 @@ _CACHE_LINE = 64
 
 
 def identify_storage(tensor: torch.Tensor) -> int:
-    return make_plain(tensor).untyped_storage()._cdata  # type: ignore[no-any-return]
+    return internals.storage_address(make_plain(tensor))  # type: ignore[no-any-return]
 
 
 class Contents:
@@ -59,10 +61,10 @@ class Contents:
     def attach(self, name: str, data: bytes) -> None:
         self.tensors[ATTACHMENT + name] = _from_bytes(zlib.compress(data))
 
-    def take_zeros(self) -> dict[str, Any]:
+    def take_zeros(self) -> tuple[StoredTensor, ...]:
         """Removes the state that is all zeros, as an empty cache is, and describes it."""
         storages = [identify_storage(self.tensors[name]) for name in self.state]
-        zeros = {}
+        zeros = []
         for name, storage in zip(self.state, storages, strict=True):
             tensor = self.tensors[name]
             is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
@@ -71,9 +73,9 @@ class Contents:
                 and storages.count(storage) == 1
                 and not tensor.view(-1).view(torch.uint8).any()
             ):
-                zeros[name] = {"dtype": syntax.dtype(tensor.dtype), "shape": list(tensor.shape)}
+                zeros.append(StoredTensor(name=name, type=describe(tensor)))
                 del self.tensors[name]
-        return zeros
+        return tuple(zeros)
 
     def _insert(self, tensor: torch.Tensor, path: str) -> str:
         name = path.encode(errors="backslashreplace").decode() or "constant"

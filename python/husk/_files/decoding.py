@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from husk._files.classes import Classes, shorten
-from husk._files.encoding import ENTRY_KINDS, MAX_DEPTH, list_entries
-from husk._files.scalars import CONSTANTS, NO_SCALAR, decode_scalar
-from husk._objects import (
+from husk._base import internals
+from husk._base.internals import DisableTorchFunction
+from husk._base.objects import (
     Entries,
     Key,
     is_buildable_class,
@@ -18,6 +17,9 @@ from husk._objects import (
     slots,
     write_entries,
 )
+from husk._files.classes import Classes, shorten
+from husk._files.encoding import ENTRY_KINDS, MAX_DEPTH, list_entries
+from husk._files.scalars import CONSTANTS, NO_SCALAR, decode_scalar
 from husk.errors import FileError
 
 _FIELDS = {"object", "tensor", "wrapper", "like", "requires_grad", "id", *ENTRY_KINDS}
@@ -152,7 +154,7 @@ class Decoder:
     def _make_tensor(self, cls: Any, node: dict[str, Any], path: str) -> Any:
         requires_grad = node.get("requires_grad", False)
         if "tensor" in node:
-            return torch.Tensor._make_subclass(cls, self._take(node["tensor"]), requires_grad)
+            return internals.make_subclass(cls, self._take(node["tensor"]), requires_grad)
         if "like" in node:
             like = self._take(node["like"])
             dtype, layout = like.dtype, (like.size(), like.stride(), like.storage_offset())
@@ -163,12 +165,12 @@ class Decoder:
             dtype = CONSTANTS[flags["dtype"]]
             layout = flags["shape"], flags["strides"], flags["offset"]
         device = torch.device("meta") if flags.get("meta") else self._device
-        wrapper = torch.Tensor._make_wrapper_subclass(
+        wrapper = internals.make_wrapper_subclass(
             cls, *layout, dtype=dtype, device=device, requires_grad=requires_grad
         )
-        with torch._C.DisableTorchFunction():
-            torch._C._set_conj(wrapper, flags.get("conj", False))
-            torch._C._set_neg(wrapper, flags.get("neg", False))
+        with DisableTorchFunction():
+            internals.set_conj(wrapper, flags.get("conj", False))
+            internals.set_neg(wrapper, flags.get("neg", False))
         return wrapper
 
 

@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 
-from husk._epilogue import decode_key
+from husk._base.dtypes import TO_TORCH, describe
+from husk._base.objects import Key
+from husk._base.schema import Boundary, Reference
+from husk._base.schema import ReferenceKind as Kind
+from husk._calling.guards import decode_key
 from husk._files.encoding import PLAIN, Result, Sketch
-from husk._objects import Key
-from husk._trace import Trace, syntax
+from husk._trace import Trace
 from husk.errors import UnsupportedError
 
 
@@ -20,30 +23,28 @@ class Effects:
     updates: list[tuple[torch.Tensor, Any]]
 
 
-def find_effects(boundary: dict[str, Any], trace: Trace, inputs: list[torch.Tensor]) -> Effects:
-    types = boundary["result_types"]
-    results = [Result(index, is_number=kind is None) for index, kind in enumerate(types)]
+def find_effects(boundary: Boundary, trace: Trace, inputs: list[torch.Tensor]) -> Effects:
+    results = [Result(at, is_number=not own.type) for at, own in enumerate(boundary.results)]
     sketches = {
-        entry["name"]: Sketch(
-            trace.facts[entry["class"]].cls,
-            entry["data"] and results[entry["data"][1]],
-            "wrapper" in entry,
+        Reference(kind=Kind.OBJECT, name=rebuild.name): Sketch(
+            trace.facts[rebuild.cls].cls,
+            results[rebuild.data.number] if rebuild.data else None,
+            bool(rebuild.wrapper),
         )
-        for entry in boundary["rebuilds"]
+        for rebuild in boundary.rebuilds
     }
 
     # A plain result gets attributes too.
-    for kind, index in (entry["target"] for entry in boundary["writebacks"]):
-        if kind == "result":
-            sketches[index] = Sketch(torch.Tensor, results[index])
+    for target in (change.target for change in boundary.writebacks):
+        if target.kind is Kind.RESULT:
+            sketches[target] = Sketch(torch.Tensor, results[target.number])
 
-    def find(reference: list[Any]) -> Any:
-        kind, name = reference
-        if kind != "literal" and name in sketches:
-            return sketches[name]
-        if kind == "object":
-            return trace.objects[name]
-        return results[name] if kind == "result" else trace.literals[name]
+    def find(reference: Reference) -> Any:
+        if reference in sketches:
+            return sketches[reference]
+        if reference.kind is Kind.RESULT:
+            return results[reference.number]
+        return (trace.objects if reference.kind is Kind.OBJECT else trace.literals)[reference.name]
 
     def is_input(value: Any) -> bool:
         return any(value is tensor for tensor in inputs)
@@ -51,40 +52,38 @@ def find_effects(boundary: dict[str, Any], trace: Trace, inputs: list[torch.Tens
     def can_replace(old: Any, new: Any) -> bool:
         if type(old) not in PLAIN or is_input(old) or not old.is_contiguous():
             return False
-        if type(new) is Result and not new.is_number:
-            # The new value is copied, so it must not be a view of other state.
-            viewed = (find(boundary["sources"][at]) for at in types[new.index]["views"])
-            if not all(map(is_input, viewed)):
-                return False
-            actual = types[new.index]["dtype"], types[new.index]["shape"]
-        elif type(new) in PLAIN and is_input(new):
-            actual = syntax.dtype(new.dtype), list(new.shape)
-        else:
+        if type(new) is not Result:
+            return is_input(new) and type(new) in PLAIN and describe(new) == describe(old)
+        result = boundary.results[new.index]
+        # The new value is copied, so it must not be a view of other state.
+        viewed = (find(boundary.sources[at]) for at in result.views)
+        if not result.type or not all(map(is_input, viewed)):
             return False
-        return actual == (syntax.dtype(old.dtype), list(old.shape))
+        return (TO_TORCH[result.type.dtype], result.type.shape) == (old.dtype, old.shape)
 
     updates: list[tuple[torch.Tensor, Any]] = []
-    for entry in boundary["writebacks"]:
-        keys = [decode_key(key, trace) for key in entry["keys"]]
-        stored = dict(zip(keys, map(find, entry["values"]), strict=True))
-        if (holder := entry["target"][1]) in sketches:
-            sketches[holder].entries = stored
+    for change in boundary.writebacks:
+        keys, holder = [decode_key(key, trace) for key in change.keys], change.target.name
+        stored = dict(zip(keys, map(find, change.values), strict=True))
+        if change.target in sketches:
+            sketches[change.target].entries = stored
             continue
-        if entry["erased"]:
-            raise _refuse(trace, holder, decode_key(entry["erased"][0], trace))
+        if change.erased:
+            raise _refuse(trace, holder, decode_key(change.erased[0], trace))
         for key, new in stored.items():
             old = _find_only_held(trace, holder, key)
             if not can_replace(old, new) or any(new is other for _, other in updates):
                 raise _refuse(trace, holder, key)
             updates.append((old, new))
-    return Effects(find(boundary["returns"][0]), updates)
+    return Effects(find(boundary.returns[0]), updates)
 
 
 def _find_only_held(trace: Trace, holder: str, key: Key) -> Any:
     """What `holder` had under `key`, if nothing else holds that."""
-    held = next((held for own, _, held in trace.facts[holder].entries if own == key), None)
-    count = sum(other == held for facts in trace.facts.values() for _, _, other in facts.entries)
-    return trace.objects[held] if isinstance(held, str) and count == 1 else None
+    _, held = trace.facts[holder].entries.get(key, (None, None))
+    everything = (other for facts in trace.facts.values() for _, other in facts.entries.values())
+    is_alone = isinstance(held, str) and sum(other == held for other in everything) == 1
+    return trace.objects[str(held)] if is_alone else None
 
 
 def _refuse(trace: Trace, holder: str, key: Key) -> UnsupportedError:

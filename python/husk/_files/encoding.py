@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from husk._base import internals
+from husk._base.internals import DisableTorchDispatch, DisableTorchFunction
+from husk._base.native import native
+from husk._base.objects import Entries, Key, is_a, is_buildable, is_literal, read_entries
 from husk._files.classes import name_class
 from husk._files.scalars import NO_SCALAR, encode_scalar
-from husk._native import native
-from husk._objects import Entries, Key, is_a, is_buildable, is_literal, read_entries
 from husk._trace.tensors import is_wrapper
 from husk.errors import FileError
 
@@ -72,7 +74,7 @@ class Encoder:
             raise FileError(f"{path[:80]}... is nested more than {MAX_DEPTH} deep")
 
         self._open[id(value)] = path
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             node = self._encode_parts(value, path)
         del self._open[id(value)]
         if not (self._is_signature or is_a(value, (tuple, frozenset, slice))):
@@ -167,5 +169,5 @@ def _describe_cycle(value: Any, outer: str, inner: str) -> FileError:
 
 def make_plain(tensor: torch.Tensor) -> torch.Tensor:
     """The data of `tensor`, past its class."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        return torch.Tensor._make_subclass(torch.Tensor, tensor)
+    with DisableTorchFunction(), DisableTorchDispatch():
+        return internals.make_subclass(torch.Tensor, tensor)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from husk._base.native import native
 from husk._files.contents import identify_storage
-from husk._native import native
 from husk.errors import FileError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -6,18 +6,17 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.utils import _pytree as pytree
 
-from husk._builds import Builds
+from husk._base.internals import exporting, pytree
+from husk._base.native import native
+from husk._base.objects import copy_bits
+from husk._calling.signature import Range, Signature
+from husk._driver.builds import Builds
 from husk._files.classes import Classes
 from husk._files.decoding import Decoder
 from husk._files.encoding import Encoder, make_plain
-from husk._native import native
-from husk._objects import copy_bits
-from husk._signature import Range, Signature
 from husk._trace import Trace
 from husk.errors import HuskError, HuskWarning, UnsupportedError
 
@@ -36,7 +35,7 @@ class Variant:
     shapes: list[list[int]]
 
     def get_sources(self) -> list[Any]:
-        return [self.trace.objects[name] for _, name in self.builds.boundary["sources"]]
+        return [self.trace.objects[source.name] for source in self.builds.boundary.sources]
 
     def list_paths(self) -> dict[int, str]:
         """How the user would name each traced object, by its `id`."""
@@ -149,14 +148,6 @@ class Examples:
         )
 
 
-def exporting() -> contextlib.AbstractContextManager[object]:
-    """Makes `torch.compiler.is_exporting` and `is_compiling` say yes, as `torch.export` does."""
-    flags: Any = torch.compiler
-    if hasattr(flags, "_IS_EXPORTING"):  # Newer releases keep them for each thread.
-        return flags._session_flags(flags._IS_EXPORTING, flags._IS_COMPILING)  # type: ignore[no-any-return]
-    return mock.patch.multiple(flags, _is_exporting_flag=True, _is_compiling_flag=True)
-
-
 class _Compiler:
     """A saved program can't trace again when a value that Python has read changes. Libraries have
     paths that read none, which they take while PyTorch says that it is exporting."""
@@ -168,7 +159,7 @@ class _Compiler:
         is_exporting = self._is_exporting or torch.compiler.is_exporting()
         with exporting() if is_exporting else contextlib.nullcontext():
             trace, builds = self._compile_for(arguments)
-        if is_exporting or not (builds.boundary["value_guards"] or trace.specialized):
+        if is_exporting or not (builds.boundary.value_guards or trace.specialized):
             return trace, builds
         self._is_exporting = True
         return self.compile(arguments)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from husk._objects import is_a
+from husk._base.objects import is_a
 from husk._trace import ir
 from husk._trace.facts import check_tensor
 from husk._trace.tensors import has_dispatch

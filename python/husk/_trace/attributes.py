@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from husk._objects import SYMBOLIC, instance_dict, is_a, is_data_descriptor, is_descriptor
+from husk._base.objects import SYMBOLIC, instance_dict, is_a, is_data_descriptor, is_descriptor
 from husk._trace import syntax
 from husk._trace.assignments import before_requires_grad, set_data
 from husk._trace.calls import Lookup, record_dispatch, record_lookup
@@ -16,14 +16,14 @@ from husk._trace.classes import METHODS, bypassing, is_builtin
 from husk._trace.methods import Watched
 from husk._trace.patches import find_member, patched
 from husk._trace.places import is_called_by_user
-from husk._trace.questions import HIDDEN_TENSORS, QUESTIONS, Question
+from husk._trace.property_guards import HIDDEN_TENSORS, PROPERTIES, PropertyGuard
 from husk._trace.snapshot import PLAIN, FakeTensor
 from husk._trace.tensors import is_handler
 from husk._trace.values import Values
 from husk.errors import UnsupportedError
 
 # With a storage, code can find out anything about memory.
-_ASKED = frozenset([*QUESTIONS, "untyped_storage", "storage", "is_set_to"])
+_ASKED = frozenset([*PROPERTIES, "untyped_storage", "storage", "is_set_to"])
 # Assigning to these changes what no entry records.
 _HIDDEN_STATE = ("grad", "__class__")
 
@@ -85,9 +85,9 @@ class AttributeWatcher:
             refusal = UnsupportedError(
                 f"the program reads Tensor.{name}, which can't be guarded here"
             )
-            if name not in QUESTIONS or values.symbols:
+            if name not in PROPERTIES or values.symbols:
                 raise refusal
-            answer, node = QUESTIONS[name](tensor), values.snapshot.find(tensor)
+            answer, node = PROPERTIES[name](tensor), values.snapshot.find(tensor)
             # A view shares these with an input, and a write moves a version counter.
             is_shared = name in ("_version", "is_inference", "is_shared", "is_pinned")
             is_moved = name == "_version" and self._recorder.has_effects
@@ -98,7 +98,7 @@ class AttributeWatcher:
             ):
                 raise refusal
             if node:
-                self._recorder.questions[Question(node.symbol, name, answer)] = None
+                self._recorder.property_guards[PropertyGuard(node.symbol, name, answer)] = None
 
     def _get(self, tensor: torch.Tensor, name: str, get: Callable[[], Any]) -> Any:
         cls = type(tensor)

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from husk import _ambient
-from husk._native import native
-from husk._objects import compare_entries, is_a, read_entries, write_entries
+from husk._base import internals, settings
+from husk._base.native import native
+from husk._base.objects import compare_entries, is_a, read_entries, write_entries
 from husk._trace import ir, syntax
 from husk._trace.snapshot import FakeTensor, Kind, Node
 from husk._trace.tensors import has_dispatch
@@ -92,10 +92,10 @@ class BackwardTracer:
             stack.enter_context(self._without_effects())
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
-            stack.callback(_ambient.restore, ambient := _ambient.current())
-            _ambient.restore(ambient._replace(autocast=False, cuda_autocast=False))
+            stack.callback(settings.restore, ambient := settings.current())
+            settings.restore(ambient._replace(autocast=False, cuda_autocast=False))
             stack.enter_context(watching())
-            gradients = leaves and torch.autograd.Variable._execution_engine.run_backward(
+            gradients = leaves and internals.execution_engine.run_backward(
                 tuple(outputs), tuple(tangents), keeps_graph, False, tuple(leaves), True, False
             )
         self._recorder.check()

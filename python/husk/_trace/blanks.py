@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from husk._native import native
+from husk._base.native import native
 from husk._trace.operator_call import OperatorCall
 from husk._trace.tensors import find_tensors
 from husk._trace.values import Values

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from husk._objects import SYMBOLIC
+from husk._base.objects import SYMBOLIC
 from husk._trace import syntax
 from husk._trace.ir import Body, Call, Cases, Parts, Value
 from husk._trace.patches import find_member

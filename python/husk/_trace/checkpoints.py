@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils import checkpoint
 
+from husk._base.internals import DisableTorchFunction
 from husk._trace.patches import patched
 from husk._trace.recorder import Recorder
 from husk.errors import UnsupportedError
@@ -50,7 +51,7 @@ class CheckpointWatcher:
     def _apply(
         self, original: Callable[..., Any], function: Any, keeps_random: bool, *args: Any
     ) -> Any:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             is_reached = any(t.requires_grad for t in args if isinstance(t, torch.Tensor))
         # Otherwise eager gives no gradient to the parameters within.
         if not ((is_reached or not torch.is_grad_enabled()) and self._begin()):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from husk._objects import Key, is_a, is_descriptor
+from husk._base.objects import Key, is_a, is_descriptor
 from husk._trace import syntax
 from husk._trace.ir import Cases
 from husk._trace.literals import Literals

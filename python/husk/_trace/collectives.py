@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torch._ops import OpOverload
+from husk._base import internals
+from husk._base.internals import OpOverload
 
 _NAMESPACE = "_c10d_functional"
 
@@ -23,6 +24,4 @@ def is_wrapping(func: OpOverload) -> bool:
 
 
 def wrap(tensor: Any) -> Any:
-    from torch.distributed._functional_collectives import AsyncCollectiveTensor
-
-    return AsyncCollectiveTensor(tensor)
+    return internals.AsyncCollectiveTensor(tensor)

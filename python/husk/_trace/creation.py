@@ -1,24 +1,38 @@
 """Records the objects that the program has made without an operator."""
 
-from __future__ import annotations
-
 import dataclasses
 import weakref
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from husk._objects import is_a
+from husk._base import internals
+from husk._base.objects import is_a
 from husk._trace import ir, syntax
+from husk._trace.classes import Declarations
 from husk._trace.ir import Value
-from husk._trace.snapshot import FakeTensor
+from husk._trace.recorder import Recorder
+from husk._trace.snapshot import FakeTensor, Snapshot
+from husk._trace.storages import Storages
 from husk._trace.tensors import check_supported, has_plain_layout, is_wrapper, shares_storage
 from husk.errors import UnsupportedError
 
-if TYPE_CHECKING:
-    from husk._trace.values import Values
+
+class KnownValues(Protocol):
+    """The record of what has an SSA value already, which asks a `Creator` for the rest."""
+
+    recorder: Recorder
+    snapshot: Snapshot
+    declarations: Declarations
+    storages: Storages
+
+    def value_of(self, value: Any) -> Value: ...
+    def data_of(self, tensor: torch.Tensor) -> Value: ...
+    def unwrap(self, value: Value) -> Value: ...
+    def see_through(self, value: Any) -> Any: ...
+    def spell_arguments(self, values: list[Any]) -> tuple[list[str | Value], list[Value]]: ...
 
 
 @dataclasses.dataclass
@@ -32,7 +46,7 @@ class _View:
 
 
 class Creator:
-    def __init__(self, values: Values) -> None:
+    def __init__(self, values: KnownValues) -> None:
         self._values, self._recorder = values, values.recorder
         self._views: dict[Hashable, _View] = {}
 
@@ -64,7 +78,7 @@ class Creator:
             return self._values.data_of(fake)
         has_history = tensor.grad_fn is not None
         source = self._values.unwrap(self._find_original(tensor, has_history))
-        is_view = has_history or (tensor.requires_grad and tensor._is_view())
+        is_view = has_history or (tensor.requires_grad and internals.is_view(tensor))
         result = syntax.tensor_type(tensor)
         head = 'husk.op "aten::alias"(' if is_view else 'husk.op "aten::detach"('
         tail = f") aliases [0]{' grad' * has_history} : ({source.type}) -> {result}"

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from husk._base import internals
+from husk._base.internals import DisableTorchDispatch, DisableTorchFunction
 from husk._trace.patches import find_member, patched
 from husk._trace.places import is_called_by_user
 from husk._trace.recorder import Recorder
@@ -22,7 +24,7 @@ class DirectCalls:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        cls: Any = torch._C._DisableTorchDispatch
+        cls: Any = DisableTorchDispatch
         make, enter, leave = cls.__init__, cls.__enter__, cls.__exit__
         # The `id` of each guard of the user's. It is in force from when it is made.
         made: set[int] = set()
@@ -62,12 +64,12 @@ class DirectCalls:
             and find_member(cls, "__torch_dispatch__")[0] is not torch.Tensor
         ):
             return self._call
-        return torch._C._disabled_torch_dispatch_impl
+        return internals.disabled_torch_dispatch
 
     def _call(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.depth += 1
         try:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 return func(*args, **(kwargs or {}))
         finally:
             self.depth -= 1

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from husk._libraries import is_helper
-from husk._objects import is_a
+from husk._base.libraries import is_helper
+from husk._base.objects import is_a
 from husk._trace import purity
 from husk._trace.purity import Verdict
 from husk._trace.scope import is_watched

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils import _python_dispatch
 
-from husk._libraries import is_users
-from husk._native import native
+from husk._base import internals
+from husk._base.internals import DisableTorchFunction, DispatchKey, TensorBase
+from husk._base.libraries import is_users
+from husk._base.native import native
 from husk._trace.assignments import before_requires_grad
 from husk._trace.effects import EffectWatcher
 from husk._trace.patches import patched
@@ -34,7 +35,7 @@ _METHODS = (
 _CONVERSIONS = ("__float__", "__int__", "__index__", "__complex__", "__bool__")
 
 _FUNCTIONS: dict[Any, str] = {
-    torch.autograd.graph._engine_run_backward: "runs a backward pass",
+    internals.engine_run_backward: "runs a backward pass",
     torch.manual_seed: "seeds the random numbers",
     torch.seed: "seeds the random numbers",
     torch.get_rng_state: "reads the state of the random numbers",
@@ -44,11 +45,11 @@ _FUNCTIONS: dict[Any, str] = {
     torch.Tensor.__repr__: "prints a tensor, which reads its values into Python",
     torch.Tensor.__deepcopy__: "makes a deep copy of a tensor",
     torch.autograd.graph.saved_tensors_hooks.__enter__: "sets hooks on saved tensors",
-    _python_dispatch._disable_current_modes: "turns dispatch modes off",
+    internals.disable_dispatch_modes: "turns dispatch modes off",
     threading.Thread.start: "starts a thread",
     concurrent.futures.ThreadPoolExecutor.submit: "hands work to another thread",
 }
-_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+_BACKWARD = internals.engine_run_backward.__code__
 _HASH = torch.Tensor.__hash__.__code__
 _REASONS = {id(inspect.unwrap(f).__code__): reason for f, reason in _FUNCTIONS.items()}
 
@@ -123,16 +124,14 @@ class EscapeWatcher:
             self._recorder.uses_offsets = True
         elif name in _METHODS:
             self._recorder.refuse(f"the program calls Tensor.{name}")
-        elif name in _READS or torch._C._dispatch_tls_is_dispatch_key_excluded(
-            torch._C.DispatchKey.Python
-        ):
+        elif name in _READS or internals.is_key_excluded(DispatchKey.Python):
             self._recorder.refuse(f"Tensor.{name} reads the values of a tensor into Python")
 
 
 def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`Subclass(tensor)` fails under a mode, which makes a `Tensor` of its result first."""
-    if cls is torch.Tensor or not torch._C._len_torch_dispatch_stack():
-        return torch._C.TensorBase.__new__(cls, *args, **kwargs)
-    plain = torch._C.TensorBase.__new__(torch.Tensor, *args, **kwargs)
-    with torch._C.DisableTorchFunction():
+    if cls is torch.Tensor or not internals.count_dispatch_modes():
+        return TensorBase.__new__(cls, *args, **kwargs)
+    plain = TensorBase.__new__(torch.Tensor, *args, **kwargs)
+    with DisableTorchFunction():
         return torch.Tensor.as_subclass(plain, cls)

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map_only
 
-from husk._objects import is_a
+from husk._base import internals
+from husk._base.internals import FakeTensorMode, OpOverload, tree_map_only
+from husk._base.objects import is_a
 from husk._trace.collectives import is_collective
 from husk._trace.heap import HeapTrimmer
 from husk._trace.operator_call import OperatorCall, is_foreign
@@ -41,7 +40,7 @@ class Executor:
     def run(self, call: OperatorCall, func: OpOverload, args: Any, kwargs: Any) -> Any:
         if self._values.recorder.is_live:
             return self._run_for_real(call, func, args, kwargs)
-        if func.namespace != "aten" and not (call.written or func._schema.returns):
+        if func.namespace != "aten" and not (call.written or internals.get_schema(func).returns):
             return None  # All it has is an effect, which could not be undone.
         symbols = self._values.symbols
         if symbols and torch.SymFloat in map(type, leaves((args, kwargs))):
@@ -83,16 +82,10 @@ class Executor:
             or torch.Tag.data_dependent_output in func.tags
         ):
             return False
-        with contextlib.suppress(Exception):
-            args, kwargs = tree_map_only(
-                torch.Tensor, lambda t: allocate_like(t, "meta"), (args, kwargs)
-            )
-            try:
-                func(*args, **kwargs)
-            except (RuntimeError, IndexError) as error:
-                return (
-                    not isinstance(error, NotImplementedError) and "meta" not in str(error).lower()
-                )
+        # An operator may fail on the meta device only for want of values, so it must fail on both.
+        fillings = [("meta", 0), ("cpu", 0), ("cpu", 1)]
+        with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+            return all(_fails(func, (args, kwargs), *filling) for filling in fillings)
         return False
 
     def _run_for_real(self, call: OperatorCall, func: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -138,6 +131,21 @@ class Executor:
         return tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), returned)
 
 
+def _fails(func: OpOverload, arguments: Any, device: str, value: int) -> bool:
+    def fill(tensor: torch.Tensor) -> torch.Tensor:
+        made = allocate_like(tensor, device)
+        if device != "meta":
+            made.new_empty(0).set_(made.untyped_storage()).fill_(value)
+        return made
+
+    args, kwargs = tree_map_only(torch.Tensor, fill, arguments)
+    try:
+        func(*args, **kwargs)
+    except (RuntimeError, IndexError) as error:
+        return not isinstance(error, NotImplementedError)
+    return False
+
+
 def _make_up_result(func: OpOverload, args: Any, kwargs: Any) -> Any:
     """Zeros of the right sizes. Any value that Python reads of them is guarded or refused."""
     with FakeTensorMode(allow_fallback_kernels=False), _silenced():
@@ -178,7 +186,7 @@ def _has_fixed_sizes(arguments: Any) -> bool:
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
     """Fake tensors log a traceback with each error, and here none is final."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger = logging.getLogger(FakeTensorMode.__module__)
     was_disabled, logger.disabled = logger.disabled, True
     try:
         yield

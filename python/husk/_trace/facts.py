@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from husk._native import native
-from husk._objects import Key, instance_dict, is_a, slots
+from husk._base.native import native
+from husk._base.objects import Key, instance_dict, is_a, slots
 from husk._trace.snapshot import FakeTensor, Kind, Node, Snapshot
 from husk._trace.tensors import has_plain_layout
 
@@ -16,8 +16,8 @@ ARGUMENTS = ""
 _REGIONS = Key("attribute", "_compiled_call_impl")
 _METHOD_ORDER = Key("slot", vars(type)["__mro__"])
 
-#: Its key, its literal, and the name of the node that it holds or one of the guard's constants.
-Entry = tuple[Key, Any, str | int]
+#: Its literal, and the name of the node that it holds or one of the guard's constants.
+Entry = tuple[Any, str | int]
 
 
 @dataclasses.dataclass(slots=True)
@@ -26,7 +26,10 @@ class Facts:
     #: The class of the object, or the class that is the object.
     cls: type
     tensor: native.TensorCheck | None
-    entries: list[Entry]
+    entries: dict[Key, Entry]
+    #: The keys that it could have, and the first ones, which are PyTorch's own business.
+    possible: list[Key]
+    ignored: list[Key]
     #: How the user's code would name the object, and the outermost tensor that holds it.
     path: str
     weight: str
@@ -43,32 +46,35 @@ def collect(
         holder = facts.get(node.origin[0].symbol) if node.origin else None
         weight = (holder and holder.weight) or (node.path if is_tensor else "")
         entries = _check_entries(node, is_loose)
-        facts[node.symbol] = Facts(node.kind, node.cls, tensor, entries, node.path, weight)
+        facts[node.symbol] = Facts(
+            node.kind, node.cls, tensor, entries, *_list_other_keys(node), node.path, weight
+        )
     return facts
 
 
-def _check_entries(node: Node, is_loose: bool) -> list[Entry]:
-    entries: list[Entry] = []
+def _check_entries(node: Node, is_loose: bool) -> dict[Key, Entry]:
+    entries: dict[Key, Entry] = {}
     for key, value in node.entries.items():
         if child := node.children.get(key):
-            entries.append((key, None, child.symbol))
+            entries[key] = None, child.symbol
         elif (is_loose and type(value) in (int, float)) or (
             node.value is torch.nn.Module and key == _REGIONS
         ):
-            entries.append((key, None, native.ANY))
+            entries[key] = None, native.ANY
         else:
-            entries.append((key, value, native.LITERAL))
-
+            entries[key] = value, native.LITERAL
     if node.is_class:
-        return [*entries, (_METHOD_ORDER, node.cls.__mro__, native.LITERAL)]
+        entries[_METHOD_ORDER] = node.cls.__mro__, native.LITERAL
+    return entries
+
+
+def _list_other_keys(node: Node) -> tuple[list[Key], list[Key]]:
+    if node.is_class:
+        return [], []
     if node.cls is FakeTensor:
-        # Its own bookkeeping comes before whatever the user has stored on it.
-        own = [Key("attribute", name) for name in instance_dict(node.value)]
-        known = {entry[0]: entry for entry in entries}
-        return [known.get(key, (key, None, native.ANY)) for key in own]
-    possible = [Key("item", name) for name in node.names or ()]
-    possible += [Key("slot", slot) for slot in slots(node.cls)]
-    return entries + [(key, None, native.ABSENT) for key in possible if key not in node.entries]
+        return [], [Key("attribute", name) for name in instance_dict(node.value)]
+    names = [Key("item", name) for name in node.names or ()]
+    return names + [Key("slot", slot) for slot in slots(node.cls)], []
 
 
 def check_tensor(node: Node, checks_offset: bool, is_loose: bool = False) -> native.TensorCheck:
@@ -87,17 +93,3 @@ def check_tensor(node: Node, checks_offset: bool, is_loose: bool = False) -> nat
         or (dim not in sizes and tensor.size(dim) == 1)
     ]
     return native.TensorCheck(node.value, sizes, strides, checks_offset)
-
-
-def build_guard(facts: dict[str, Facts], names: list[str], wanted: list[str]) -> native.Guard:
-    """A guard on the nodes `names`, each of which is a class or is held by an earlier one."""
-    indices = {name: index for index, name in enumerate(names)}
-    nodes = []
-    for node in map(facts.__getitem__, names):
-        checks: dict[str, list[tuple[Any, Any, int]]] = {"attribute": [], "item": [], "slot": []}
-        for (kind, name), literal, held in node.entries:
-            checks[kind].append((name, literal, indices[held] if isinstance(held, str) else held))
-        nodes.append(
-            (node.kind, node.cls, node.tensor, checks["attribute"], checks["item"], checks["slot"])
-        )
-    return native.Guard(nodes, [indices[name] for name in wanted])

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from husk._libraries import is_helper, is_users
+from husk._base.libraries import is_helper, is_users
 
 
 class Interrupts:

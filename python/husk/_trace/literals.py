@@ -1,16 +1,19 @@
 """Spells the values that a trace knows by value or by identity, and the keys of entries."""
 
 import enum
+import struct
 import types
 from typing import Any
 
 import torch
 
-from husk._objects import Key
+from husk._base.internals import OpOverload
+from husk._base.objects import Key
 from husk._trace.syntax import Names, string
 from husk.errors import UnsupportedError
 
 BY_VALUE = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device)
+_NAN = struct.pack(">d", float("nan"))
 
 
 class Literals:
@@ -28,6 +31,8 @@ class Literals:
             text = text if cls is tuple else "torch.Size" + text
         elif cls not in BY_VALUE:
             text = self._opaque.get(id(value)) or self._name(id(value), self._describe(value))
+        elif cls is float and value != value and (bits := struct.pack(">d", value)) != _NAN:
+            text = self._name(bits, "nan")
         elif len(text := hex(value) if cls is int and abs(value) >> 64 else ascii(value)) > 60:
             text = self._name(text, text[:24] + "...")
         self.values.setdefault(text, value)
@@ -55,7 +60,7 @@ class Literals:
             text = f"{cls.__name__}.{value.name}"
         elif cls in (types.MemberDescriptorType, types.GetSetDescriptorType, types.FunctionType):
             text = value.__qualname__
-        elif issubclass(cls, torch._ops.OpOverload):
+        elif issubclass(cls, OpOverload):
             text = str(value)
         else:
             text = value.__name__ if issubclass(cls, type) else cls.__name__

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from husk._libraries import is_users_module
-from husk._objects import IMMUTABLE_TYPE, Opaque, instance_dict, is_a
+from husk._base.libraries import is_users_module
+from husk._base.objects import IMMUTABLE_TYPE, Opaque, instance_dict, is_a
 from husk._trace.calls import Lookup, record_lookup
 from husk._trace.classes import METHODS, bypassing
 from husk._trace.patches import find_member, patched

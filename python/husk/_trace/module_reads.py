@@ -5,8 +5,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from husk._libraries import is_users_module
-from husk._objects import instance_dict
+from husk._base.libraries import is_users_module
+from husk._base.objects import instance_dict
 from husk._trace.places import is_called_by_user
 from husk._trace.recorder import Recorder
 from husk._trace.snapshot import Snapshot

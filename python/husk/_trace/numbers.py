@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from husk._objects import SYMBOLIC, is_a
-from husk._trace.patches import TURN, patched
+from husk._base.objects import SYMBOLIC, is_a
+from husk._trace.patches import TRACE_LOCK, patched
 from husk._trace.places import is_called_for_user
 from husk._trace.symbols import Symbols, get_hint
 
@@ -65,7 +65,7 @@ def _make_exact(symbols: Symbols, cls: type, name: str, function: _Function) -> 
     original = getattr(cls, name, None)
 
     def method(*operands: Any) -> Any:
-        is_own = TURN.is_mine and is_called_for_user()
+        is_own = TRACE_LOCK.is_mine and is_called_for_user()
         are_numbers = all(is_a(operand, (int, float, *SYMBOLIC)) for operand in operands)
         if is_own and are_numbers and not _stays_symbolic(name, *operands):
             return function(*map(symbols.fix, operands))
@@ -82,7 +82,7 @@ def _compute_floats(symbols: Symbols, name: str, previous: _Function) -> _Functi
     def method(*operands: Any) -> Any:
         a, b = operands[::-1] if name.startswith("__r") else operands
         kinds = {type(a), type(b)}
-        if not (TURN.is_mine and torch.SymFloat in kinds) or any(
+        if not (TRACE_LOCK.is_mine and torch.SymFloat in kinds) or any(
             issubclass(k, torch.Tensor) for k in kinds
         ):
             return previous(*operands)
@@ -118,12 +118,12 @@ def _disguise(symbolic: Any, plain: type) -> dict[str, _Function]:
     show = symbolic.__repr__
 
     def getattribute(number: Any, name: str) -> Any:
-        if name == "__class__" and TURN.is_mine and is_called_for_user():
+        if name == "__class__" and TRACE_LOCK.is_mine and is_called_for_user():
             return plain
         return object.__getattribute__(number, name)
 
     def represent(number: Any) -> Any:
-        return repr(plain(number)) if TURN.is_mine and is_called_for_user() else show(number)
+        return repr(plain(number)) if TRACE_LOCK.is_mine and is_called_for_user() else show(number)
 
     return {"__getattribute__": getattribute, "__repr__": represent}
 

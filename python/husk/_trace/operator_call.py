@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
-from husk._objects import is_a
+from husk._base import internals
+from husk._base.internals import OpOverload
+from husk._base.objects import is_a
 from husk._trace import ir, schemas, syntax
 from husk._trace.collectives import is_collective
 from husk._trace.facts import check_tensor
@@ -47,7 +48,7 @@ class OperatorCall:
             ):
                 raise UnsupportedError(f"{func} changes the sizes or the storage of a tensor")
 
-        if self._reshaped is None and func._schema.is_mutable:
+        if self._reshaped is None and internals.get_schema(func).is_mutable:
             changed = [args[0]] if torch.Tag.inplace_view in func.tags else find_tensors(kwargs)
             for binding in filter(None, map(values.find, changed)):
                 if binding.data:
@@ -57,7 +58,7 @@ class OperatorCall:
         )
         numbered = enumerate(
             (p, values.see_through(leaf))
-            for p in call.func._schema.arguments
+            for p in internals.get_schema(call.func).arguments
             for leaf in leaves(call.arguments[p.name])
         )
         tensors = {number: pair for number, pair in numbered if is_a(pair[1], torch.Tensor)}
@@ -81,11 +82,13 @@ class OperatorCall:
             t.is_conj() or t.is_neg() for t in self._tensors.values()
         )
         self._is_ordered = (
-            call.is_random or is_collective(func) or not (self.written or func._schema.returns)
+            call.is_random
+            or is_collective(func)
+            or not (self.written or internals.get_schema(func).returns)
         )
         is_external = not all(map(values.storages.is_fresh, self.written.values()))
         # A batch norm's statistics, which its schema leaves out, have no part in autograd.
-        if self.needs_gradient and is_external and func._schema.is_mutable:
+        if self.needs_gradient and is_external and internals.get_schema(func).is_mutable:
             raise UnsupportedError(f"{func} changes the autograd history of an input")
         values.recorder.has_effects |= call.is_random or is_external or is_foreign(func)
         values.recorder.external_writes += is_external and not is_collective(func)
@@ -157,10 +160,12 @@ def _check(call: Invocation) -> None:
         raise UnsupportedError(
             f"the collective {func} is not supported; use torch.distributed._functional_collectives"
         )
-    if call.has_data_dependent_shape and (is_foreign(func) or func._schema.is_mutable):
+    if call.has_data_dependent_shape and (
+        is_foreign(func) or internals.get_schema(func).is_mutable
+    ):
         raise UnsupportedError(f"the shape that {func} returns depends on the data")
     returns_numbers = is_foreign(func) and not all(
-        "Tensor" in str(r.type) for r in func._schema.returns
+        "Tensor" in str(r.type) for r in internals.get_schema(func).returns
     )
     if returns_numbers or torch.Tag.data_dependent_output in func.tags:
         raise UnsupportedError(f"{func} reads the values of a tensor into Python")

@@ -8,11 +8,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from husk._native import native
+from husk._base import internals
+from husk._base.internals import DisableTorchDispatch, DispatchKey, OpOverload, TorchDispatchMode
+from husk._base.native import native
 from husk._trace import collectives, places, schemas, syntax
 from husk._trace.blanks import Blanks
 from husk._trace.calls import record_dispatch
@@ -86,7 +85,7 @@ class OperatorWatcher(TorchDispatchMode):
             return collectives.wrap(*args)
         if recorder.is_recording and func.namespace != "prim" and schemas.is_composite(func, args):
             return self._decompose(func, args, kwargs)
-        with torch._C._DisableTorchDispatch() if wrappers else contextlib.nullcontext():
+        with DisableTorchDispatch() if wrappers else contextlib.nullcontext():
             return self._record(func, args, kwargs)
 
     def _decompose(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -194,7 +193,7 @@ class OperatorWatcher(TorchDispatchMode):
 
 
 def _find_fake_mode() -> object:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return internals.get_fake_mode()
 
 
 def _unhandled(func: OpOverload, types: Sequence[type]) -> TypeError:

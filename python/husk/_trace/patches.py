@@ -17,7 +17,7 @@ _ABSENT = object()
 _patches: dict[type, dict[str, tuple[Any, Any]]] = {}
 
 
-class _Turn:
+class _TraceLock:
     """The right to trace."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class _Turn:
 
     @contextlib.contextmanager
     def taken(self, waits: bool = True) -> Iterator[bool]:
-        """Waits for the turn. Gives False, without it, if that might never end."""
+        """Waits for the lock. Gives False, without it, if that might never end."""
         while not self._lock.acquire(timeout=0.02 * waits):
             if self.is_abandoned or not waits:
                 yield False
@@ -73,8 +73,8 @@ class _Turn:
         )
 
 
-TURN = _Turn()
-TURN.hold_across_forks()
+TRACE_LOCK = _TraceLock()
+TRACE_LOCK.hold_across_forks()
 
 
 def _metaclass(cls: type) -> Any:

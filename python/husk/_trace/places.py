@@ -3,7 +3,7 @@
 import sys
 import types
 
-from husk._libraries import is_helper, is_users
+from husk._base.libraries import is_helper, is_users
 
 Place = tuple[str, int]
 

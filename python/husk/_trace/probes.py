@@ -15,7 +15,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from husk._objects import Opaque, is_a, native_base
+from husk._base.objects import Opaque, is_a, native_base
 from husk._trace import purity
 from husk._trace.literals import BY_VALUE
 

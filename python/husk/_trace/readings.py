@@ -9,8 +9,9 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from husk._base import internals
+from husk._base.internals import tree_map_only
 from husk._trace import ir, places, syntax
 from husk._trace.dynamic import Dynamic, FreeDims, Log, Result, list_results
 from husk._trace.execution import Executor
@@ -35,7 +36,7 @@ class Reader:
         #: Whether something has happened that the runtime could not undo.
         self.is_committed = False
         #: The backward pass that the traced function itself is called in, or -1.
-        self._graph_task = torch._C._current_graph_task_id()
+        self._graph_task = internals.get_graph_task()
         self._open_results = 0
 
     def read_number(self, site: Hashable, tensor: torch.Tensor) -> Any:
@@ -123,7 +124,7 @@ class Reader:
             symbols.bind_tensor(tensor, result, name)
 
     def _check(self, what: str) -> None:
-        if torch._C._current_graph_task_id() != self._graph_task:
+        if internals.get_graph_task() != self._graph_task:
             raise UnsupportedError(f"its backward pass needs {what}")
         if self.is_committed:
             raise UnsupportedError(f"it needs {what} after a custom operator")

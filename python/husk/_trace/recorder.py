@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
+from husk._base.internals import DisableTorchFunction
 from husk._trace import places
 from husk._trace.interrupts import Interrupts
 from husk._trace.ir import Body, Op, Parts, Value
-from husk._trace.patches import TURN
-from husk._trace.questions import Question
+from husk._trace.patches import TRACE_LOCK
+from husk._trace.property_guards import PropertyGuard
 from husk.errors import UnsupportedError
 
 _LOGGING = logging.Logger.handle.__code__
@@ -63,19 +64,19 @@ class Recorder:
         self.has_index_vectors = False
         #: Those that its operators have given results on.
         self.gpus: set[torch.device] = set()
-        self.questions: dict[Question, None] = {}
+        self.property_guards: dict[PropertyGuard, None] = {}
         self._shared: dict[Any, Any] = {}
 
     @property
     def is_recording(self) -> bool:
-        return not (self.is_paused or self.refusal) and TURN.is_mine
+        return not (self.is_paused or self.refusal) and TRACE_LOCK.is_mine
 
     @contextlib.contextmanager
     def unwatched(self) -> Iterator[None]:
         """Lets the tracer itself use tensors, unseen and without their overrides."""
         was_paused, self.is_paused = self.is_paused, True
         try:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 yield
         finally:
             self.is_paused = was_paused
@@ -98,7 +99,7 @@ class Recorder:
     def give_up(self, reason: str) -> None:
         if not self.refusal:
             self.refusal = UnsupportedError(f"{places.spell(self.here())}: {reason}")
-            TURN.is_abandoned = self.is_live and TURN.is_mine
+            TRACE_LOCK.is_abandoned = self.is_live and TRACE_LOCK.is_mine
             self.on_refusal()
 
     def refuse(self, reason: str) -> None:

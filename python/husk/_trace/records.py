@@ -2,23 +2,23 @@
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 
+from husk._base import internals
 from husk._trace import facts, places
 from husk._trace.backward import Differentiation
 from husk._trace.dynamic import Log
 from husk._trace.probes import Probe
-from husk._trace.questions import Question
+from husk._trace.property_guards import PropertyGuard
 
 
 @contextlib.contextmanager
 def _without_dynamo(move_to: object) -> Iterator[None]:
     """A part of the user's code may be under `torch.compile`."""
-    is_loaded = "torch._dynamo" in sys.modules
+    is_loaded = internals.find_dynamo()
     with torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext():
         yield
 
@@ -57,7 +57,7 @@ class Trace:
     #: The value of each literal in the text, and for some why no program may hand them out.
     literals: dict[str, Any] = dataclasses.field(default_factory=dict)
     transients: dict[str, str] = dataclasses.field(default_factory=dict)
-    questions: list[Question] = dataclasses.field(default_factory=list)
+    property_guards: list[PropertyGuard] = dataclasses.field(default_factory=list)
     #: Why there is no text: an `UnsupportedError`, or what the function raised.
     failure: Exception | None = None
     #: Whether that is an effect, which may be one that happens only once.

@@ -5,9 +5,9 @@ import functools
 from typing import Any, Self
 
 import torch
-from torch._C import DispatchKey
-from torch._ops import OpOverload
 
+from husk._base import internals
+from husk._base.internals import DisableTorchFunction, DispatchKey, OpOverload
 from husk._trace import collectives
 from husk._trace.tensors import find_tensors
 
@@ -19,7 +19,7 @@ _KERNELS = (
 
 @functools.cache
 def _find_composite_devices(func: OpOverload) -> frozenset[str]:
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    has_kernel = functools.partial(internals.has_kernel_for_key, func.name())
     if not has_kernel(DispatchKey.CompositeImplicitAutograd) or any(map(has_kernel, _KERNELS)):
         return frozenset()
     keys = {"cpu": DispatchKey.CPU, "cuda": DispatchKey.CUDA}
@@ -32,7 +32,7 @@ def is_composite(func: OpOverload, args: tuple[Any, ...]) -> bool:
     devices = _find_composite_devices(func)
     if len(devices) != 1:
         return bool(devices)
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return (
             "cuda" if any(tensor.is_cuda for tensor in find_tensors(args)) else "cpu"
         ) in devices
@@ -58,7 +58,7 @@ class Invocation:
     @classmethod
     def bind(cls, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
         arguments, count = {}, len(args)
-        for position, parameter in enumerate(func._schema.arguments):
+        for position, parameter in enumerate(internals.get_schema(func).arguments):
             name = parameter.name
             if name in kwargs:
                 count = position + 1
@@ -79,7 +79,7 @@ class Invocation:
         if parameter.alias_info:
             return not parameter.alias_info.is_write
         # These give views without saying so, to keep autograd from tracking them.
-        name = self.func._schema.name
+        name = internals.get_schema(self.func).name
         return parameter.name == "self" and name.startswith(
             ("aten::_unsafe_view", "aten::unsafe_split")
         )
@@ -99,7 +99,7 @@ class Invocation:
 
     def new_results(self, returned: Any) -> dict[int, Any]:
         """What the operator returned, by position, less the arguments that it only wrote to."""
-        returns = self.func._schema.returns
+        returns = internals.get_schema(self.func).returns
         values = [returned] if len(returns) == 1 else returned or ()
         return {
             position: value

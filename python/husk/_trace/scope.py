@@ -21,8 +21,8 @@ from typing import Any
 
 import torch
 
-from husk._libraries import is_users, is_users_module
-from husk._objects import NAMES, Opaque, instance_dict, is_a, is_literal
+from husk._base.libraries import is_users, is_users_module
+from husk._base.objects import NAMES, Opaque, instance_dict, is_a, is_literal
 from husk._trace import probes, purity
 from husk._trace.bytecode import find_names
 from husk._trace.literals import BY_VALUE

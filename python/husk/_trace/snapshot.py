@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
-from husk._native import native
-from husk._objects import (
+from husk._base.internals import FakeTensor
+from husk._base.native import native
+from husk._base.objects import (
     IMMUTABLE_TYPE,
     Entries,
     Key,

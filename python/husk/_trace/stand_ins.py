@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from husk._objects import make_tuple, write_entries
+from husk._base import internals
+from husk._base.objects import make_tuple, write_entries
 from husk._trace.dynamic import Dynamic, FreeDims
 from husk._trace.snapshot import Node, Snapshot
 from husk._trace.symbols import Symbols
@@ -52,9 +53,9 @@ def _make_tensor(node: Node, free: FreeDims, symbols: Symbols) -> Any:
     if node.cls in (torch.Tensor, torch.nn.Parameter):
         return symbols.make_fake(tensor, sizes, strides).requires_grad_(tensor.requires_grad)
     if not (has_dispatch(node.cls) or tensor.requires_grad):
-        return symbols.shells.make(symbols.make_fake(tensor, sizes, strides), node.cls)
+        return symbols.proxies.make(symbols.make_fake(tensor, sizes, strides), node.cls)
     if not is_wrapper(tensor) or tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
         raise UnsupportedError(f"{node.path} is a {node.cls.__name__}, which can't be made fake")
-    return torch.Tensor._make_wrapper_subclass(
+    return internals.make_wrapper_subclass(
         type(tensor), sizes, strides, dtype=tensor.dtype, device=tensor.device
     )

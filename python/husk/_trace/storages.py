@@ -5,6 +5,9 @@ from collections.abc import Hashable
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from husk._base import internals
+from husk._base.internals import TensorBase
+
 
 class Storages:
     """Call all of this with `__torch_function__` turned off."""
@@ -16,9 +19,9 @@ class Storages:
         self._backups: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
 
     def identify(self, tensor: torch.Tensor) -> int:
-        address: int = torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+        address: int = internals.storage_address(tensor)
         if address not in self._seen:
-            self._seen[address] = StorageWeakRef(torch._C.TensorBase.untyped_storage(tensor))
+            self._seen[address] = StorageWeakRef(TensorBase.untyped_storage(tensor))
         return address
 
     def identify_view(self, tensor: torch.Tensor) -> Hashable:
@@ -37,7 +40,7 @@ class Storages:
 
     def back_up(self, tensor: torch.Tensor) -> None:
         if (address := self.identify(tensor)) not in self._backups:
-            storage = torch._C.TensorBase.untyped_storage(tensor)
+            storage = TensorBase.untyped_storage(tensor)
             self._backups[address] = storage, storage.clone()
 
     def restore(self) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from husk._libraries import is_users
-from husk._objects import is_a
+from husk._base import internals
+from husk._base.libraries import is_users
+from husk._base.objects import is_a
 from husk._trace.operator_call import OperatorCall
 from husk._trace.tensors import find_tensors, is_wrapper
 from husk._trace.values import Values
@@ -54,7 +55,7 @@ class StrideUse:
 
     def note_call(self, call: OperatorCall, returned: Any) -> None:
         """Call this while the recorder is paused."""
-        name, arguments = call.invocation.func._schema.name, call.invocation.arguments
+        name, arguments = internals.get_schema(call.invocation.func).name, call.invocation.arguments
         operands = self._identify(find_tensors(arguments))
         results = self._identify(find_tensors(returned)) - operands
         sources = frozenset() if name in _PRODUCTS else self._trace_back(operands)

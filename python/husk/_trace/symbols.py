@@ -8,17 +8,20 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy import functions
 
-from husk._objects import SYMBOLIC, copy_bits, is_a
+from husk._base.internals import (
+    ConstantSource,
+    FakeTensor,
+    FakeTensorMode,
+    enable_python_dispatcher,
+)
+from husk._base.internals import sympy_functions as functions
+from husk._base.objects import SYMBOLIC, copy_bits, is_a
 from husk._trace import syntax
 from husk._trace.dynamic import FreeDims
 from husk._trace.ir import Value
-from husk._trace.shells import Shells
+from husk._trace.proxies import SubclassProxies
 from husk.errors import UnsupportedError
 
 #: Adds an op, given its parts and its result types, to some point of the program.
@@ -45,7 +48,7 @@ _OF_FLOATS = {"==": "oeq", "!=": "une", "<": "olt", "<=": "ole", ">": "ogt", ">=
 
 class Symbols:
     def __init__(self, emit: Emit) -> None:
-        self.shells = Shells()
+        self.proxies = SubclassProxies()
         #: The start of the program, and then each point where it reads a number from a tensor.
         self._points = [emit]
         #: The point of each value that is not known from the start.

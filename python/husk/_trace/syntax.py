@@ -24,7 +24,6 @@ DTYPES = {
     torch.float8_e5m2fnuz: "f8E5M2FNUZ",
     torch.float8_e8m0fnu: "f8E8M0FNU",
 }
-DTYPES_BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 # The numbers under which the dispatcher passes these.
 ENUMS = {
     torch.strided: 0,

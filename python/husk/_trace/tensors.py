@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
-from husk._native import native
-from husk._objects import SYMBOLIC, is_a
+from husk._base import internals
+from husk._base.native import native
+from husk._base.objects import SYMBOLIC, is_a
 from husk._trace.patches import find_member
 from husk._trace.snapshot import PLAIN, FakeTensor
 from husk.errors import UnsupportedError
 
 PROTOCOLS = ("__torch_function__", "__torch_dispatch__")
-_TURNED_OFF = (torch._C._disabled_torch_function_impl, torch._C._disabled_torch_dispatch_impl)
+_TURNED_OFF = (internals.disabled_torch_function, internals.disabled_torch_dispatch)
 
 
 def allocate_like(like: torch.Tensor, device: str | torch.device) -> torch.Tensor:
@@ -34,7 +35,7 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined,no-any-return]
+    return internals.is_alias_of(a, b)  # type: ignore[no-any-return]
 
 
 def is_index_vector(tensor: torch.Tensor) -> bool:

@@ -9,21 +9,21 @@ from typing import Any
 
 import torch
 
-from husk import _ambient
-from husk._objects import is_a
+from husk._base import internals, settings
+from husk._base.objects import is_a
 from husk._trace import facts, ir
 from husk._trace.attributes import AttributeWatcher
 from husk._trace.backward import BackwardTracer, Differentiation, check_histories
 from husk._trace.checkpoints import CheckpointWatcher
-from husk._trace.dynamic import Dynamic, Policy, ReadingHistory
+from husk._trace.dynamic import Dynamic
 from husk._trace.escapes import EscapeWatcher
 from husk._trace.execution import Executor
 from husk._trace.methods import MethodWatcher
 from husk._trace.operators import OperatorWatcher
-from husk._trace.patches import TURN
+from husk._trace.patches import TRACE_LOCK
+from husk._trace.policy import Policy, ReadingHistory
 from husk._trace.recorder import Recorder
 from husk._trace.records import Target, Trace
-from husk._trace.shells import making_shells
 from husk._trace.snapshot import FakeTensor, Kind
 from husk._trace.stride_use import StrideUse
 from husk._trace.values import Values
@@ -31,7 +31,7 @@ from husk.errors import UnsupportedError
 
 
 def trace(target: Target, arguments: list[Any], policy: Policy | None, is_live: bool) -> Trace:
-    """The caller must have the `TURN`.
+    """The caller must have the `TRACE_LOCK`.
 
     A symbolic trace is always undone. One with fixed sizes is too, unless `is_live`; and then this
     raises what the function raises. If it had no effect and has a backward pass, it does not count
@@ -81,9 +81,9 @@ class _Attempt:
         self._executor = Executor(values, target.is_for_gpu)
         self._operators = OperatorWatcher(values, self._executor)
         self._operators.stride_use = StrideUse(values) if target.is_saved else None
-        self._ambient = _ambient.current()
+        self._ambient = settings.current()
         self._text = ""
-        self._first_node = torch._C._autograd._get_sequence_nr()
+        self._first_node = internals.get_sequence_number()
         self._differentiation: Differentiation | None = None
         self._undifferentiated: str | None = None
         #: Whether the backward pass has freed the history of the result.
@@ -164,13 +164,14 @@ class _Attempt:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._target.context(lambda to: setattr(recorder, "place", to)))
             if values.symbols:
+                from husk._trace.as_subclass import making_proxies
                 from husk._trace.numbers import disguised
 
                 stack.enter_context(disguised(values.symbols))
                 stack.enter_context(values.symbols.decomposing())
-                stack.enter_context(making_shells(values.symbols, recorder))
-            stack.enter_context(TURN.running())
-            TURN.is_abandoned = bool(recorder.refusal)
+                stack.enter_context(making_proxies(values.symbols, recorder))
+            stack.enter_context(TRACE_LOCK.running())
+            TRACE_LOCK.is_abandoned = bool(recorder.refusal)
             if not recorder.refusal:
                 for watcher in (
                     MethodWatcher(values),
@@ -208,7 +209,7 @@ class _Attempt:
     def _finish_forward(self, result: Any) -> None:
         recorder, values = self._recorder, self._values
         with recorder.paused():
-            now = _ambient.current()._replace(torch_function=self._ambient.torch_function)
+            now = settings.current()._replace(torch_function=self._ambient.torch_function)
             if now != self._ambient:
                 raise UnsupportedError("the program leaves grad mode, autocast or the like changed")
             recorder.main.results.append(recorder.main.use(values.value_of(result)))
@@ -285,7 +286,7 @@ class _Attempt:
             for probe in self._values.scope.probes:
                 if not probe.holds():
                     probe.restore()
-        _ambient.restore(self._ambient)
+        settings.restore(self._ambient)
 
     def _describe(self, failure: Exception | None) -> Trace:
         recorder, values, snapshot = self._recorder, self._values, self._values.snapshot
@@ -310,7 +311,7 @@ class _Attempt:
             self._text,
             values.literals.values,
             values.transients,
-            list(recorder.questions),
+            list(recorder.property_guards),
             has_data=self._has_data(),
             gpus=frozenset(recorder.gpus),
             sites=frozenset(self._operators.sites),

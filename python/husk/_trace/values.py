@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from husk import _objects
-from husk._objects import SYMBOLIC, Entries, Key, is_a
+from husk._base import internals, objects
+from husk._base.objects import SYMBOLIC, Entries, Key, is_a
 from husk._trace import ir, places, syntax
 from husk._trace.classes import Declarations, bypassing
 from husk._trace.creation import Creator
@@ -84,8 +84,8 @@ class Values:
         self.recorder.boundary = None
 
     def see_through(self, value: Any) -> Any:
-        """The fake tensor that a shell stands for, and anything else as it is."""
-        return self.symbols.shells.see_through(value) if self.symbols else value
+        """The fake tensor that a proxy stands for, and anything else as it is."""
+        return self.symbols.proxies.see_through(value) if self.symbols else value
 
     def find(self, value: object) -> Binding | None:
         return self._bindings.get(id(value))
@@ -121,9 +121,9 @@ class Values:
 
     def is_literal(self, value: Any) -> bool:
         """Whether the IR knows `value` by its text alone."""
-        if _objects.is_literal(value):
+        if objects.is_literal(value):
             return True
-        return not (self.snapshot.find(value) or _objects.is_buildable(value))
+        return not (self.snapshot.find(value) or objects.is_buildable(value))
 
     def value_of(self, value: Any) -> Value:
         if known := self._bindings.get(id(value)):
@@ -194,8 +194,8 @@ class Values:
         """Records the changes to the entries of `value` since they were last looked at."""
         target, cls, emit = self.value_of(value), type(value), self.recorder.emit
         binding, node = self._bindings[id(value)], self.snapshot.find(value)
-        entries = node.read(value) if node else _objects.read_entries(value)
-        erased, stored = _objects.compare_entries(binding.entries, entries)
+        entries = node.read(value) if node else objects.read_entries(value)
+        erased, stored = objects.compare_entries(binding.entries, entries)
         binding.entries = entries
         self.recorder.has_effects |= bool(node and (erased or stored))
         binding.is_changed |= bool(erased or stored or not node)
@@ -248,7 +248,7 @@ class Values:
             if node.kind is Kind.NUMBER:
                 continue
             before = node.given_entries or node.entries
-            erased, stored = _objects.compare_entries(before, node.read(node.given))
+            erased, stored = objects.compare_entries(before, node.read(node.given))
             if node.is_class:
                 # Python itself keeps caches under names such as `__slotnames__`.
                 if erased or any(
@@ -266,13 +266,13 @@ class Values:
 
     def _check_dictionaries(self) -> None:
         """The IR knows an object's entries, but not the dictionary that holds them."""
-        objects = {id(n.given): n.given for n in self.snapshot.nodes if n.kind is Kind.OBJECT}
+        known = {id(n.given): n.given for n in self.snapshot.nodes if n.kind is Kind.OBJECT}
         bindings = dict(self._bindings)
-        objects.update((key, binding.get()) for key, binding in bindings.items())
-        holders = collections.defaultdict(list, {key: [key] for key in objects})
-        for key, value in objects.items():
+        known.update((key, binding.get()) for key, binding in bindings.items())
+        holders = collections.defaultdict(list, {key: [key] for key in known})
+        for key, value in known.items():
             if type(value).__dictoffset__:
-                holders[id(_objects.instance_dict(value))].append(key)
+                holders[id(objects.instance_dict(value))].append(key)
         shared = (key for keys in holders.values() if len(keys) > 1 for key in keys)
         if any(key in bindings and bindings[key].is_changed for key in shared):
             raise UnsupportedError("the __dict__ of an object is also held by another")
@@ -313,7 +313,7 @@ class Values:
         if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
             name = type(tensor.grad_fn).__name__.removesuffix("Backward")
             self.recorder.need_backward(f"a gradient goes through the autograd.Function {name}")
-        base = tensor._base
+        base = internals.get_base(tensor)
         is_leaf = (
             tensor.requires_grad
             and tensor.is_leaf
@@ -333,6 +333,4 @@ class Values:
 
 def _is_plain_attribute(cls: type, key: Key) -> bool:
     """Whether an entry is one that attribute syntax reaches."""
-    return key.kind == "attribute" and not _objects.is_data_descriptor(
-        find_member(cls, key.name)[1]
-    )
+    return key.kind == "attribute" and not objects.is_data_descriptor(find_member(cls, key.name)[1])

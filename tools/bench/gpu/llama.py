@@ -19,7 +19,7 @@ import husk
 from bench.gpu.machine import Machine
 from bench.gpu.weights import BF16, GROUP, find_error
 from bench.timing import print_table, timed
-from husk._native import native
+from husk._base.native import native
 
 PROMPT, CONTEXT = 128, 256
 _GRAPHS = "reduce-overhead"

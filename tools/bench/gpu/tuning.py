@@ -16,10 +16,11 @@ from torch import Tensor
 from bench.gpu.machine import Call, Machine
 from bench.gpu.products import MAX_ERROR
 from bench.gpu.weights import FORMATS, SHAPES, SIMULATED_SHAPES, Weights, find_error
-from husk import _ambient, _simulation
-from husk._compiler import compile_module
-from husk._native import native
-from husk._options import Options
+from husk._base import settings
+from husk._base.native import native
+from husk._calling import simulation
+from husk._driver.compiler import compile_program
+from husk._driver.options import Options
 
 TUNED = ("int4", "4-bit table", "int8")
 #: For the most rows of each tier, the tiles to try.
@@ -64,7 +65,7 @@ class _Sweep:
         self._inputs = []
         for parts in weights.copies:
             objects = entry.match(
-                _ambient.current(), [weights.example, *parts, weights.form.multiply]
+                settings.current(), [weights.example, *parts, weights.form.multiply]
             )
             assert objects
             self._inputs.append(entry.find_inputs(objects))
@@ -78,15 +79,17 @@ class _Sweep:
         with tempfile.NamedTemporaryFile("w", suffix=".json") as table:
             json.dump({"schedules": _describe(self._weights, schedules)}, table)
             table.flush()
-            options = _simulation.apply_simulation(Options(tuning=table.name))
+            options = simulation.apply_simulation(Options(tuning=table.name))
             if not options.gpu:
                 options = Options(gpu=self._machine.architecture, tuning=table.name)
-            return native.Executable(compile_module(self._text, "program", options, "<tuning>"))
+            return native.Executable(
+                compile_program(self._text, (), options, "<tuning>").executable
+            )
 
     def time(self, executable: native.Executable, rows: int) -> float:
         def call(inputs: list[Any], x: Tensor) -> Any:
             own = [x if value is self._weights.example else value for value in inputs]
-            return executable.run(own, _simulation.make_driver())[0]
+            return executable.run(own, simulation.make_driver())[0]
 
         calls: list[Call] = [functools.partial(call, inputs) for inputs in self._inputs]
         if not find_error(calls[0](self._examples[rows]), self._expected[rows]) <= MAX_ERROR:

@@ -9,11 +9,18 @@
 
 namespace husk {
 
-/// Writes `module`, of the "kernels" stage, with the `image` and the `ptx` of
-/// its kernels. docs/architecture.md describes the format.
+// These take `module` at the executable level, with the `image` and the `ptx`
+// of its kernels.
+
+/// Writes the schema's `Compiled`.
 mlir::LogicalResult exportProgram(mlir::ModuleOp module, const CodeImage &image,
-                                  llvm::raw_ostream &stream,
-                                  const PTXKernels &ptx = {});
+                                  const PTXKernels &ptx,
+                                  llvm::raw_ostream &stream);
+
+/// Writes a .husk file that stores no tensor: each argument is an input.
+mlir::LogicalResult exportFile(mlir::ModuleOp module, const CodeImage &image,
+                               const PTXKernels &ptx,
+                               llvm::raw_ostream &stream);
 
 } // namespace husk
 

@@ -11,6 +11,7 @@ static LogicalResult verifyValues(Operation *op, SymbolTableCollection &symbols,
                                   ArrayRef<Attribute> values) {
   return success(llvm::all_of(values, [&](Attribute value) {
     return !value || isa<LiteralAttr, ResultAttr>(value) ||
+           (isa<UnitAttr>(value) && isa<GuardOp>(op)) ||
            lookupOrComplain<GuardOp, RebuildOp>(op, symbols, value,
                                                 "a guarded or rebuilt object");
   }));

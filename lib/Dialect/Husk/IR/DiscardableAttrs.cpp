@@ -53,8 +53,7 @@ static bool areReturned(Attribute value, Operation *function) {
 
 using enum Place;
 static constexpr auto kRules = std::to_array<Rule>(
-    {{kLayoutsAttr, Module,
-      isListOf<LayoutAttr, ObstacleAttr, StringAttr, UnitAttr>,
+    {{kLayoutsAttr, Module, isListOf<LayoutAttr, ObstacleAttr, UnitAttr>,
       "a list of layouts and obstacles on a module"},
      {kArgumentsAttr, Function,
       isListOf<FlatSymbolRefAttr, LiteralAttr, IntegerAttr>,
@@ -65,8 +64,8 @@ static constexpr auto kRules = std::to_array<Rule>(
       "numbers of results on a function"},
      {kSavedAttr, Function, areResultNumbers,
       "numbers of results on a function"},
-     {kProductsAttr, Function, isListOf<DictionaryAttr>,
-      "a list of reports on a function"},
+     {kProductsAttr, Function, isListOf<UseAttr>,
+      "a list of #husk.use on a function"},
      {kFrozenAttr, Function, is<UnitAttr>, "a mark on a function"},
      {kSharedBytesAttr, Function, is<IntegerAttr>, "an integer on a function"},
      {kInstanceAttr, Argument, is<FlatSymbolRefAttr, LiteralAttr>,

@@ -86,3 +86,61 @@ PackedLayout LayoutAttr::getValue() const {
           .hasOrder = getOrder(),
           .hasFactors = getFactors()};
 }
+
+LayoutAttr LayoutAttr::from(Location loc, const PackedLayout &layout) {
+  Builder b(loc.getContext());
+  std::array<Type, 6> types = {
+      Type(),          b.getI8Type(),  b.getIntegerType(8, false),
+      b.getBF16Type(), b.getF16Type(), b.getF32Type()};
+  auto getType = [&](Plane plane) {
+    return types[std::min(static_cast<size_t>(layout.planes[plane]),
+                          types.size() - 1)];
+  };
+  StringAttr coding;
+  if (layout.coding != Coding::Integer)
+    coding = b.getStringAttr(
+        layout.coding <= Coding::MAX ? getName(layout.coding) : "");
+  return getChecked([&] { return emitError(loc); }, b.getContext(), layout.bits,
+                    layout.group, layout.base, layout.spacing, coding,
+                    getType(Scale), getType(Zero), getType(Offset),
+                    layout.hasOrder, layout.hasFactors);
+}
+
+/// One of `names`, which flatc ends with a null. The first stands for none.
+template <typename Enum>
+static ParseResult parseEnum(AsmParser &parser, const char *const *names,
+                             Enum &value) {
+  StringRef word;
+  if (parser.parseKeyword(&word))
+    return failure();
+  for (size_t number = 1; names[number]; ++number) {
+    if (word == names[number]) {
+      value = static_cast<Enum>(number);
+      return success();
+    }
+  }
+  return parser.emitError(parser.getNameLoc(), "an obstacle can't have '")
+         << word << "'";
+}
+
+Attribute ObstacleAttr::parse(AsmParser &parser, Type) {
+  Obstacle own;
+  if (parser.parseLess() ||
+      parseEnum(parser, schema::EnumNamesCause(), own.cause) ||
+      (succeeded(parser.parseOptionalKeyword("in")) &&
+       parseEnum(parser, schema::EnumNamesTerm(), own.term)))
+    return {};
+  std::ignore = parser.parseOptionalString(&own.detail);
+  return parser.parseGreater() ? Attribute() : get(parser.getContext(), own);
+}
+
+void ObstacleAttr::print(AsmPrinter &printer) const {
+  printer << '<' << EnumNameCause(getCause());
+  if (getTerm() != Term::Whole)
+    printer << " in " << EnumNameTerm(getTerm());
+  if (!getDetail().empty()) {
+    printer << ' ';
+    printer.printString(getDetail());
+  }
+  printer << '>';
+}

@@ -1,4 +1,4 @@
-// RUN: husk-opt %s --husk-fuse --split-input-file | FileCheck %s
+// RUN: husk-opt %s --husk-fuse-dequant-matmul --husk-drop-dead-ops --cse --split-input-file | FileCheck %s
 
 !x = !husk.tensor<?x8xf32>
 !y = !husk.tensor<?x4xf32>
@@ -52,11 +52,11 @@ module attributes {husk.layouts = [#husk.layout<bits = 8, group = 0, scale = f32
 !q = !husk.tensor<8x8xi8>
 
 // CHECK-LABEL: @products_that_stay
-// CHECK-SAME: reason = "measured and refused"
-// CHECK-SAME: reason = "the product needs a gradient,
-// CHECK-SAME: reason = "the program writes to the weight;
+// CHECK-SAME: <NotFixed>
+// CHECK-SAME: <TrainedProduct>
+// CHECK-SAME: <Written>
 // CHECK-NOT: husk.pack
-module attributes {husk.layouts = ["measured and refused"]} {
+module attributes {husk.layouts = [#husk.obstacle<NotFixed>]} {
   func.func @products_that_stay(%x: !x, %dense: !x {husk.state}, %q: !q {husk.state},
                                 %written: !q {husk.state}) -> (!x, !x, !x, !x) {
     %0 = husk.op "aten::mm"(%x, %dense) : (!x, !x) -> !x
@@ -77,10 +77,10 @@ module attributes {husk.layouts = ["measured and refused"]} {
 
 // The product stays, and an unused pack goes on watching the weight.
 // CHECK-LABEL: @obstacle
-// CHECK-SAME: op = "aten::sin", op_line = "format.py:7", reason = "its codes are many"
-// CHECK: husk.pack 0 @recipe({{.*}}) despite #husk.obstacle<"its codes are many">
+// CHECK-SAME: <TooManyValues in Codes>, op = "aten::sin", op_line = "format.py:7"
+// CHECK: husk.pack 0 @recipe({{.*}}) despite #husk.obstacle<TooManyValues in Codes>
 // CHECK-NEXT: "aten::mm"
-module attributes {husk.layouts = [#husk.obstacle<"its codes are many">]} {
+module attributes {husk.layouts = [#husk.obstacle<TooManyValues in Codes>]} {
   func.func @obstacle(%x: !x, %q: !q {husk.state}, %s: !x {husk.state}) -> !x {
     %0 = husk.op "aten::mul.Tensor"(%q, %s) : (!q, !x) -> !x
     %1 = husk.op "aten::sin"(%0) : (!x) -> !x loc("format.py":7:0)

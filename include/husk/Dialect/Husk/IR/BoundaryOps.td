@@ -16,7 +16,9 @@ def Husk_GuardOp : Husk_BoundaryOp<"guard", [Symbol]> {
     The caller checks the class, the tensor metadata, and that there are exactly
     these entries. Following the entries also finds the tensors that the entry
     function takes: each such argument names its guard with `husk.source`.
-    A guard without `of` is that of a class.
+    An entry whose value is `unit` may hold anything, and an object without a guard
+    is not checked. A guard without `of` is that of a class, whose other members must
+    be the same objects as in the trace.
 
     ```mlir
     husk.guard @w of @Int8 {"codes" = @codes, "group" = #husk.literal<"32">}
@@ -38,6 +40,10 @@ def Husk_RebuildOp : Husk_BoundaryOp<"rebuild", [Symbol]> {
   let description = [{
     `data` and `wrapper` are those of the `husk.new` that this op replaces; the
     `wrapper` also names its device. A `husk.writeback` fills in the entries.
+
+    ```mlir
+    husk.rebuild @new0 of @Int8 from #husk.result<0> wrapper "cpu"
+    ```
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, FlatSymbolRefAttr:$cls,
                        OptionalAttr<AnyAttr>:$data,

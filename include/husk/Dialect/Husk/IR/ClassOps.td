@@ -61,6 +61,10 @@ def Husk_AttributeOp : Husk_MemberOp<"attribute", [Husk_ChecksSymbols]> {
   let description = [{
     The value is a literal or a `husk.instance`. An entry of the same name in an
     instance's dictionary hides it.
+
+    ```mlir
+    husk.attribute "bits" = #husk.literal<"8">
+    ```
   }];
   let arguments = (ins StrAttr:$name,
                        AnyAttrOf<[Husk_LiteralAttr, FlatSymbolRefAttr]>:$value);
@@ -76,6 +80,10 @@ def Husk_MethodOp : Husk_MemberOp<"method", [Husk_ChecksSymbols]> {
     The methods `__getattribute__`, `__getattr__`, `__setattr__` and
     `__delattr__` are the *hooks* that the lookup ops run. As in Python they take
     the name after the object, here as a literal such as `"'scale'"`.
+
+    ```mlir
+    husk.method "dequantize" [@Int8.dequantize]
+    ```
   }];
   let arguments = (ins StrAttr:$name, FlatSymbolRefArrayAttr:$cases);
   let assemblyFormat = "$name $cases attr-dict";
@@ -126,6 +134,10 @@ def Husk_CachedPropertyOp : Husk_MemberOp<"cached_property", [Husk_ChecksSymbols
   let description = [{
     The first result of its case goes into the instance's dictionary, where it
     hides this member from then on.
+
+    ```mlir
+    husk.cached_property "dense" [@Int8.dense]
+    ```
   }];
   let arguments = (ins StrAttr:$name, FlatSymbolRefArrayAttr:$cases);
   let assemblyFormat = "$name $cases attr-dict";

@@ -70,6 +70,12 @@ def Husk_DequantMatmulOp : Husk_Op<"dequant_matmul"> {
     With `transposed` the result is `input @ weight`, which is the gradient of the
     plain op's input. It reads the same packed copy, takes floats, and has no bias
     or activation.
+
+    ```mlir
+    %y = husk.dequant_matmul %x, %w bias %b then relu
+        : (!husk.tensor<?x256xf32>, !husk.packed<64, 256>, !husk.tensor<64xf32>)
+        -> !husk.tensor<?x64xf32>
+    ```
   }];
   let arguments = (ins Arg<Husk_TensorType, "", [MemRead]>:$input,
                        Husk_PackedType:$weight,
@@ -90,6 +96,11 @@ def Husk_DequantRowsOp : Husk_Op<"dequant_rows"> {
     `indices` are `i64`, in any shape, and negative ones count from the end. One
     that is out of range gives some row of the weight; raising an error for it is
     left to another op. The result is contiguous, in `f32`, `bf16` or `f16`.
+
+    ```mlir
+    %y = husk.dequant_rows %ids, %w
+        : (!husk.tensor<?xi64>, !husk.packed<64, 256>) -> !husk.tensor<?x256xf32>
+    ```
   }];
   let arguments = (ins Arg<Husk_TensorType, "", [MemRead]>:$indices,
                        Husk_PackedType:$weight);

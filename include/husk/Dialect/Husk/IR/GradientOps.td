@@ -17,7 +17,8 @@ def Husk_TangentsOp : Husk_Op<"tangents"> {
     ```mlir
     %y = husk.op "aten::exp"(%x) : (!husk.tensor<4xf32>) -> !husk.tensor<4xf32>
     %dy = husk.tangents(%y) : (!husk.tensor<4xf32>) -> !husk.tensor<4xf32>
-    %dx = husk.op "aten::mul.Tensor"(%dy, %y) : ...
+    %dx = husk.op "aten::mul.Tensor"(%dy, %y)
+        : (!husk.tensor<4xf32>, !husk.tensor<4xf32>) -> !husk.tensor<4xf32>
     husk.gradients(%dx) : !husk.tensor<4xf32>
     return %y : !husk.tensor<4xf32>
     ```
@@ -35,6 +36,10 @@ def Husk_GradientsOp : Husk_Op<"gradients"> {
   let description = [{
     The caller knows which input each one is for. That need not be an argument:
     a wrapper has a gradient and no data.
+
+    ```mlir
+    husk.gradients(%dx) : !husk.tensor<4xf32>
+    ```
   }];
   let arguments = (ins Variadic<Husk_TensorType>:$gradients);
   let assemblyFormat = [{
@@ -48,6 +53,11 @@ def Husk_CheckpointOp : Husk_Op<"checkpoint"> {
     It stands for `torch.utils.checkpoint`. Of the values between two such ops,
     `--husk-split-backward` saves only those that are used after them, that are
     random, or that are written to. Nested ones count as a part of the outermost.
+
+    ```mlir
+    husk.checkpoint
+    husk.checkpoint end
+    ```
   }];
   let arguments = (ins UnitAttr:$end);
   let assemblyFormat = "(`end` $end^)? attr-dict";

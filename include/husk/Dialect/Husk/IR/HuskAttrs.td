@@ -87,15 +87,54 @@ def Husk_LayoutAttr : Husk_Attr<"Layout", "layout"> {
   let extraClassDeclaration = [{
     /// The same facts in the form that the runtime shares.
     ::husk::PackedLayout getValue() const;
+    /// Null, after an error, if there is no such layout.
+    static LayoutAttr from(::mlir::Location loc, const ::husk::PackedLayout &layout);
   }];
 }
 
-def Husk_ObstacleAttr : Husk_TextAttr<"Obstacle", "obstacle"> {
-  let summary = "why the values of a weight have no layout";
+def Husk_ObstacleAttr : Husk_Attr<"Obstacle", "obstacle"> {
+  let summary = "why a weight stays unfused";
   let description = [{
-    The runtime's words. Where one term of the weight is at fault they begin with
-    it, as in "its codes" or "its scale".
+    A `Cause` of the schema, perhaps the `Term` that is at fault, and perhaps a device
+    or an error of PyTorch's.
+
+    ```mlir
+    #husk.obstacle<TrainedWeight>
+    #husk.obstacle<SmallGroups in Scale>
+    #husk.obstacle<IndicesElsewhere "cuda:0">
+    ```
   }];
+  let parameters = (ins "::husk::Cause":$cause, "::husk::Term":$term,
+                        StringRefParameter<>:$detail);
+  let builders = [
+    AttrBuilder<(ins "const ::husk::Obstacle &":$obstacle), [{
+      return $_get($_ctxt, obstacle.cause, obstacle.term, obstacle.detail);
+    }]>];
+  let hasCustomAssemblyFormat = 1;
+  let extraClassDeclaration = [{
+    ::husk::Obstacle getValue() const { return {getCause(), getTerm(), getDetail()}; }
+  }];
+}
+
+def Husk_UseAttr : Husk_Attr<"Use", "use"> {
+  let summary = "what became of one use of a quantized weight";
+  let description = [{
+    It is a product, or with `lookup` a choice of rows, at `line` of the model.
+    `source` is the guard of the weight's codes. With an `obstacle` it stays unfused,
+    because of the operator `op` at `op_line`.
+
+    ```mlir
+    #husk.use<rows = 64, columns = 256, line = "model.py:7", source = @codes>
+    ```
+  }];
+  let parameters = (ins
+    "int64_t":$rows, "int64_t":$columns,
+    DefaultValuedParameter<"bool", "false">:$lookup, "::mlir::StringAttr":$line,
+    OptionalParameter<"::mlir::FlatSymbolRefAttr">:$source,
+    OptionalParameter<"::husk::ObstacleAttr">:$obstacle,
+    OptionalParameter<"::mlir::StringAttr">:$op,
+    OptionalParameter<"::mlir::StringAttr">:$op_line);
+  let assemblyFormat = "`<` struct(params) `>`";
 }
 
 def Husk_Protocol : I32EnumAttr<"Protocol", "override protocol", [

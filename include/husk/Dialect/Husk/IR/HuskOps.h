@@ -50,8 +50,8 @@ inline constexpr llvm::StringLiteral kTangentAttr = "husk.tangent";
 inline constexpr llvm::StringLiteral kActivationAttr = "husk.activation";
 /// On a `husk.op` that computes a weight from something that gets a gradient.
 inline constexpr llvm::StringLiteral kTrainedAttr = "husk.trained";
-/// On the module: for each quantized product, its measured `#husk.layout`, or a
-/// string that says why it must stay unfused.
+/// On the module: for each quantized product, its `#husk.layout`, its
+/// `#husk.obstacle`, or `unit` until it is measured.
 inline constexpr llvm::StringLiteral kLayoutsAttr = "husk.layouts";
 /// On the entry function: what became of each quantized product.
 inline constexpr llvm::StringLiteral kProductsAttr = "husk.products";

@@ -11,6 +11,10 @@ def Husk_AllocOp : Husk_Op<"alloc"> {
   let description = [{
     Allocations with the same `buffer` have the same type and sizes, and are never
     in use at once. They get one tensor, which is kept from call to call.
+
+    ```mlir
+    %y = husk.alloc(%rows) : !husk.tensor<?x64xf32>
+    ```
   }];
   let arguments = (ins Variadic<I64>:$dynamicSizes,
                        OptionalAttr<I64Attr>:$buffer);
@@ -32,6 +36,11 @@ def Husk_LaunchOp : Husk_Op<"launch", [
 
     With `with_next`, it runs together with the launch right after it, which must
     not depend on it.
+
+    ```mlir
+    husk.launch @kernels::@scale(%columns) tasks %rows grain %grain
+        ins(%x : !husk.tensor<4xf32>) outs(%y : !husk.tensor<4xf32>)
+    ```
   }];
   let arguments = (ins
     SymbolRefAttr:$kernel, I64:$tasks, I64:$grain, Variadic<I64>:$scalars,
@@ -55,6 +64,11 @@ def Husk_MapLaunchOp : Husk_Op<"map_launch", [Husk_ChecksSymbols]> {
     ends of its piece, the leading sizes of `output`, the strides along those of
     each view and of `output`, and then all of them as memrefs. `offsets` and
     `views` say how each input is viewed, as for `husk.map`.
+
+    ```mlir
+    husk.map_launch @kernels::@map_0 ins(%x : !husk.tensor<4xf32>) offsets [-1]
+        views [!husk.tensor<4xf32>] outs(%y : !husk.tensor<4xf32>)
+    ```
   }];
   let arguments = (ins
     SymbolRefAttr:$kernel, Arg<Variadic<Husk_TensorType>, "", [MemRead]>:$inputs,
@@ -74,6 +88,12 @@ def Husk_GPULaunchOp : Husk_Op<"gpu_launch", [
     memory a block has. It takes `scalars` as `i32`, and then `inputs` and
     `outputs` as pointers. Inputs are made contiguous and aligned to 16 bytes
     first; outputs must be. All are on one GPU. An empty grid does nothing.
+
+    ```mlir
+    husk.gpu_launch @gpu_kernels::@scale(%columns) grid(%rows, %one, %one)
+        ins(%x : !husk.tensor<1x256xf16, device "cuda">)
+        outs(%y : !husk.tensor<1x256xf16, device "cuda">)
+    ```
   }];
   let arguments = (ins
     SymbolRefAttr:$kernel, I64:$gridX, I64:$gridY, I64:$gridZ,
@@ -103,8 +123,9 @@ def Husk_CheckedCallOp : Husk_Op<"checked_call", [
     Without `unfused` there is no check.
 
     ```mlir
-    %y = husk.checked_call [@few, @many] up to [8] (%x, %w) else @unfused(%q, %s)
-        : (!husk.tensor<?x256xf16, device "cuda">, ...) -> ...
+    %y = husk.checked_call [@few, @many] up to [8] (%x, %w) else @unfused(%q)
+        : (!husk.tensor<?x256xf16, device "cuda">, !husk.packed<64, 256, device "cuda">,
+           !husk.tensor<64x256xi8, device "cuda">) -> !husk.tensor<?x64xf16, device "cuda">
     ```
   }];
   let arguments = (ins

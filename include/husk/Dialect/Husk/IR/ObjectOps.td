@@ -9,6 +9,11 @@ include "mlir/Interfaces/SideEffectInterfaces.td"
 
 def Husk_LiteralOp : Husk_Op<"literal", [Pure]> {
   let summary = "An immutable Python value";
+  let description = [{
+    ```mlir
+    %none = husk.literal #husk.literal<"None">
+    ```
+  }];
   let arguments = (ins Husk_LiteralAttr:$value);
   let results = (outs Husk_LiteralType:$result);
   let assemblyFormat = "$value attr-dict";
@@ -19,6 +24,10 @@ def Husk_ExpectOp : Husk_Op<"expect"> {
   let description = [{
     Python branched on the value or baked it into later ops, so the rest of the
     program holds for that one only. Where lookup finds another, desugaring fails.
+
+    ```mlir
+    husk.expect %bits = #husk.literal<"8">
+    ```
   }];
   let arguments = (ins AnyTypeOf<[Husk_LiteralType, I1]>:$value,
                        AnyAttrOf<[Husk_LiteralAttr, BoolAttr]>:$expected);
@@ -27,7 +36,13 @@ def Husk_ExpectOp : Husk_Op<"expect"> {
 
 def Husk_IsOp : Husk_Op<"is", [Pure]> {
   let summary = "`lhs is rhs`";
-  let description = "Two literals are the same if their texts are.";
+  let description = [{
+    Two literals are the same if their texts are.
+
+    ```mlir
+    %same = husk.is %a, %b : !husk.object<@Box>, !husk.object<@Box>
+    ```
+  }];
   let arguments = (ins Husk_Value:$lhs, Husk_Value:$rhs);
   let results = (outs I1:$result);
   let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($lhs) `,` type($rhs)";
@@ -38,6 +53,10 @@ def Husk_InputOp : Husk_Op<"input", [Pure, Husk_ChecksSymbols]> {
   let description = [{
     `--husk-resolve-attributes` makes one for each instance that a lookup
     reaches, and `--husk-flatten-signature` makes arguments of the tensors.
+
+    ```mlir
+    %box = husk.input @box : !husk.object<@Box>
+    ```
   }];
   let arguments = (ins FlatSymbolRefAttr:$instance);
   let results = (outs Husk_Input:$result);
@@ -49,6 +68,11 @@ def Husk_NewOp : Husk_Op<"new", [Husk_ChecksSymbols]> {
   let description = [{
     The instance of a tensor subclass takes its storage from `data`. If it is a
     `wrapper` it has none, and `data` gives only its sizes and strides.
+
+    ```mlir
+    %box = husk.new : !husk.object<@Box>
+    %w = husk.new wrapper (%like : !husk.tensor<4xf32>) : !husk.object<@Int8, !husk.tensor<4xf32>>
+    ```
   }];
   let arguments = (ins Optional<Husk_TensorType>:$data, UnitAttr:$wrapper);
   let results = (outs Res<Husk_ObjectType, "", [MemAlloc]>:$result);
@@ -61,6 +85,11 @@ def Husk_NewOp : Husk_Op<"new", [Husk_ChecksSymbols]> {
 
 def Husk_DataOp : Husk_Op<"data", [Pure]> {
   let summary = "The plain tensor under a subclass that has storage of its own";
+  let description = [{
+    ```mlir
+    %plain = husk.data %w : (!husk.object<@Scaled, !husk.tensor<4xf32>>) -> !husk.tensor<4xf32>
+    ```
+  }];
   let arguments = (ins Husk_ObjectType:$object);
   let results = (outs Husk_TensorType:$result);
   let assemblyFormat = "$object attr-dict `:` functional-type(operands, results)";
@@ -114,6 +143,10 @@ def Husk_SetAttrOp : Husk_LookupOp<"setattr", (ins Husk_Value:$value)> {
   let description = [{
     Runs the class's `__setattr__`. Without one, a data descriptor of the class
     takes the value, and otherwise it goes into the instance's dictionary.
+
+    ```mlir
+    husk.setattr %box "signal" = %x : (!husk.object<@Box>, !husk.tensor<4xf32>) -> ()
+    ```
   }];
 }
 
@@ -122,6 +155,10 @@ def Husk_DelAttrOp : Husk_LookupOp<"delattr"> {
   let description = [{
     Runs the class's `__delattr__`. Without one, a data descriptor of the class
     answers, and otherwise the instance's dictionary must have the name.
+
+    ```mlir
+    husk.delattr %box "signal" : (!husk.object<@Box>) -> ()
+    ```
   }];
 }
 
@@ -130,6 +167,10 @@ def Husk_HasAttrOp : Husk_LookupOp<"hasattr"> {
   let description = [{
     Does all that `husk.getattr` does, and gives an `i1` that is false if that
     raises AttributeError.
+
+    ```mlir
+    %has = husk.hasattr %box "signal" : (!husk.object<@Box>) -> i1
+    ```
   }];
 }
 
@@ -151,6 +192,10 @@ def Husk_VarsOp : Husk_Op<"vars"> {
   let description = [{
     The names in the object's dictionary, in order. `husk.load`, `husk.store` and
     `husk.erase` reach its values.
+
+    ```mlir
+    %names = husk.vars %box : !husk.object<@Box>
+    ```
   }];
   let arguments = (ins Husk_Holder:$object);
   let results = (outs Husk_LiteralType:$result);
@@ -159,7 +204,13 @@ def Husk_VarsOp : Husk_Op<"vars"> {
 
 def Husk_RaiseOp : Husk_Op<"raise"> {
   let summary = "`raise exception(message)`";
-  let description = "The ops after it in its block do not run.";
+  let description = [{
+    The ops after it in its block do not run.
+
+    ```mlir
+    husk.raise "ValueError"("the gain is negative")
+    ```
+  }];
   let arguments = (ins StrAttr:$exception, StrAttr:$message);
   let assemblyFormat = "$exception `(` $message `)` attr-dict";
 }
@@ -192,6 +243,11 @@ def Husk_TryOp : Husk_Op<"try"> {
 
 def Husk_YieldOp : Husk_Op<"yield", [Pure, Terminator, ParentOneOf<["TryOp", "MapOp"]>]> {
   let summary = "Gives the results of a `husk.try`, or the row of a `husk.map`";
+  let description = [{
+    ```mlir
+    husk.yield %x : !husk.tensor<4xf32>
+    ```
+  }];
   let arguments = (ins Variadic<AnyType>:$values);
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
 }
@@ -225,7 +281,13 @@ def Husk_DispatchOp : Husk_Op<"dispatch", [AttrSizedOperandSegments]> {
 
 def Husk_LoadOp : Husk_Op<"load"> {
   let summary = "Reads an entry of an object, without any lookup";
-  let description = "`vars(object)[name]`, `object[index]`, or a slot's cell.";
+  let description = [{
+    `vars(object)[name]`, `object[index]`, or a slot's cell.
+
+    ```mlir
+    %x = husk.load %box[#husk.item<"0">] : (!husk.object<@Box>) -> !husk.tensor<4xf32>
+    ```
+  }];
   let arguments = (ins Husk_Holder:$object, Husk_Key:$key);
   let results = (outs Husk_Value:$result);
   let assemblyFormat = [{
@@ -235,7 +297,13 @@ def Husk_LoadOp : Husk_Op<"load"> {
 
 def Husk_StoreOp : Husk_Op<"store"> {
   let summary = "Writes an entry of an object, without any lookup";
-  let description = "A new key goes last, and an existing one keeps its place.";
+  let description = [{
+    A new key goes last, and an existing one keeps its place.
+
+    ```mlir
+    husk.store %box["signal"] = %x : !husk.object<@Box>, !husk.tensor<4xf32>
+    ```
+  }];
   let arguments = (ins Husk_Holder:$object, Husk_Key:$key, Husk_Value:$value);
   let assemblyFormat = [{
     $object `[` $key `]` `=` $value attr-dict `:` type($object) `,` type($value)
@@ -244,6 +312,11 @@ def Husk_StoreOp : Husk_Op<"store"> {
 
 def Husk_EraseOp : Husk_Op<"erase"> {
   let summary = "Removes an entry of an object, without any lookup";
+  let description = [{
+    ```mlir
+    husk.erase %box["signal"] : !husk.object<@Box>
+    ```
+  }];
   let arguments = (ins Husk_Holder:$object, Husk_Key:$key);
   let assemblyFormat = "$object `[` $key `]` attr-dict `:` type($object)";
 }

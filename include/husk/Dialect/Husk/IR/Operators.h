@@ -85,7 +85,7 @@ using enum Operator::Trait;
 #include "husk/Dialect/Husk/IR/Operators.def"
 } // namespace aten
 
-/// The runtime's own, which lib/Runtime/Operators.h describes.
+/// The runtime's own, which lib/Runtime/Machine/Operators.h describes.
 namespace own {
 inline constexpr llvm::StringLiteral kAttend = "husk::attend",
                                      kAttendInGroups = "husk::attend_in_groups",

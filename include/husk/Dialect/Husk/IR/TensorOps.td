@@ -76,6 +76,11 @@ def Husk_TorchOp : Husk_Op<"op", [
 
 def Husk_ExtentOp : Husk_Op<"extent", [NoMemoryEffect]> {
   let summary = "A size of a tensor, or with `stride` a stride";
+  let description = [{
+    ```mlir
+    %rows = husk.extent %x[0] : !husk.tensor<?x8xf32>
+    ```
+  }];
   let arguments = (ins Husk_TensorType:$tensor, I64Attr:$dim, UnitAttr:$stride);
   let results = (outs I64:$result);
   let assemblyFormat = [{
@@ -109,6 +114,10 @@ def Husk_AssumeOp : Husk_Op<"assume"> {
     If `condition` is false, the program does not apply to this call: it stops,
     undoes its writes and random draws, and the caller tries another. So no other
     effect may come before this op.
+
+    ```mlir
+    husk.assume %fits, "rows <= 512"
+    ```
   }];
   let arguments = (ins I1:$condition, StrAttr:$message);
   let assemblyFormat = "$condition `,` $message attr-dict";
@@ -117,7 +126,13 @@ def Husk_AssumeOp : Husk_Op<"assume"> {
 
 def Husk_AssumeValueOp : Husk_Op<"assume_value"> {
   let summary = "A guard on a value that the trace read into Python";
-  let description = "Like `husk.assume`, on the only element of `tensor`.";
+  let description = [{
+    Like `husk.assume`, on the only element of `tensor`.
+
+    ```mlir
+    husk.assume_value %length = 5, "the length is 5" : !husk.tensor<i64>
+    ```
+  }];
   let arguments = (ins Husk_TensorType:$tensor,
                        AnyAttrOf<[BoolAttr, I64Attr, F64Attr]>:$value,
                        StrAttr:$message);

@@ -15,6 +15,8 @@ def CheckLevelPass : Pass<"husk-check-level", "::mlir::ModuleOp"> {
     | `tensors` | Classes, instances, lookups, dispatch, calls, and Python values | The same |
     | `fused` | The marks of a backward pass | Also the bodies of maps |
     | `executable` | Products, maps and attention, unless a weight has yet to be measured | Also modules of kernels |
+
+    Examples: [check-level.mlir](../../test/Dialect/Husk/Transforms/check-level.mlir).
   }];
   let options = [
     Option<"level", "level", "::husk::Level", "::husk::Level::Objects",
@@ -30,6 +32,8 @@ def ResolveDispatchPass : Pass<"husk-resolve-dispatch", "::mlir::ModuleOp"> {
 
     A dispatch is left to `--husk-resolve-attributes` if the class of an operand
     is not in its type, or if the handler may return `NotImplemented`.
+
+    Examples: [resolve-dispatch.mlir](../../test/Dialect/Husk/Transforms/resolve-dispatch.mlir).
   }];
   let dependentDialects = ["::mlir::func::FuncDialect"];
 }
@@ -51,6 +55,8 @@ def ResolveAttributesPass : Pass<"husk-resolve-attributes", "::mlir::ModuleOp"> 
     An exception that is certain and not caught is an error, as is a result other
     than the trace's. One that depends on a run-time condition stays in its
     region as a `husk.raise`.
+
+    Examples: [resolve-attributes.mlir](../../test/Dialect/Husk/Transforms/resolve-attributes.mlir).
   }];
   let options = [
     Option<"maxSteps", "max-steps", "uint64_t", "4000000",
@@ -64,6 +70,8 @@ def FlattenSignaturePass : Pass<"husk-flatten-signature", "::mlir::ModuleOp"> {
     Runs after `--husk-resolve-attributes`. The tensors that ops use become
     arguments. Classes and reachable instances become `husk.guard`, objects that
     escape become `husk.rebuild`, and the remaining stores `husk.writeback`.
+
+    Examples: [flatten-signature.mlir](../../test/Dialect/Husk/Transforms/flatten-signature.mlir).
   }];
 }
 
@@ -74,6 +82,8 @@ def MoveToGPUPass : Pass<"husk-move-to-gpu", "::mlir::ModuleOp"> {
     and each such `#husk.device` that an operator is given, goes to `"cuda"`. The attention
     that PyTorch has chosen for the CPU becomes the portable operator again. The
     guards stay as they were traced.
+
+    Examples: [move-to-gpu.mlir](../../test/Dialect/Husk/Transforms/move-to-gpu.mlir).
   }];
 }
 
@@ -89,6 +99,8 @@ def SplitBackwardPass : Pass<"husk-split-backward", "::mlir::ModuleOp"> {
     The backward pass computes again, and so the forward pass does not save:
     quantized weights, views, element-wise results of what is saved anyway, and
     what lies within a `husk.checkpoint`.
+
+    Examples: [split-backward.mlir](../../test/Dialect/Husk/Transforms/split-backward.mlir).
   }];
   let options = [
     ListOption<"tangents", "tangents", "unsigned",
@@ -101,6 +113,8 @@ def RemoveMutationPass : Pass<"husk-remove-mutation", "::mlir::func::FuncOp"> {
   let description = [{
     `y.add_(b)` becomes `y + b` where `y` belongs to the function and no other
     view of it is used afterwards. Recognition then needs to know one spelling.
+
+    Examples: [remove-mutation.mlir](../../test/Dialect/Husk/Transforms/remove-mutation.mlir).
   }];
   let statistics = [Statistic<"numRewritten", "rewritten", "In-place ops rewritten">];
 }
@@ -110,6 +124,8 @@ def SplitBatchesPass : Pass<"husk-split-batches", "::mlir::func::FuncOp"> {
   let description = [{
     A `bmm` or `baddbmm` whose weight is a stack of different matrices, such as
     experts, becomes a `stack` of `mm` ops, which fusion then treats one by one.
+
+    Examples: [split-batches.mlir](../../test/Dialect/Husk/Transforms/split-batches.mlir).
   }];
   let options = [Option<"maxBatch", "max-batch", "int64_t", "64",
                         "The most matrices that a batch is split into">];
@@ -121,6 +137,8 @@ def ExpandProductsPass : Pass<"husk-expand-products", "::mlir::func::FuncOp"> {
     An operator such as `_weight_int4pack_mm` becomes the ops that decode its weight,
     and an `mm`. `_int_mm` on the CPU becomes an `mm` of `i32`. This is for tools that
     know only PyTorch's common operators, as ONNX's exporter does.
+
+    Examples: [expand-products.mlir](../../test/Dialect/Husk/Transforms/expand-products.mlir).
   }];
 }
 
@@ -135,6 +153,8 @@ def NormalizeIntegerProductsPass
     Other such sums on the CPU, which correct for a zero point of the activations,
     become the product with a row of ones. Once fused, it reads the same packed
     copy, and the program no longer needs the weight as it was.
+
+    Examples: [normalize-integer-products.mlir](../../test/Dialect/Husk/Transforms/normalize-integer-products.mlir).
   }];
 }
 
@@ -151,9 +171,10 @@ def FuseDequantMatmulPass : Pass<"husk-fuse-dequant-matmul", "::mlir::ModuleOp">
     product with a gradient is `transposed`, so that it shares the packed copy of
     the forward pass.
 
-    The module's `husk.layouts` gives each product its layout, its obstacle, or a
-    string with some other reason to leave it alone. The entry function's
-    `husk.products` reports what was done.
+    The module's `husk.layouts` gives each product its layout or its obstacle. The entry
+    function's `husk.products` reports what was done.
+
+    Examples: [fuse-dequant-matmul.mlir](../../test/Dialect/Husk/Transforms/fuse-dequant-matmul.mlir).
   }];
   let statistics = [
     Statistic<"numFused", "fused", "Products fused">,
@@ -165,6 +186,8 @@ def DropDeadOpsPass : Pass<"husk-drop-dead-ops", "::mlir::func::FuncOp"> {
   let description = [{
     Unlike ordinary dead-code elimination, this also removes a temporary that is
     only ever filled, which is what fusion leaves of unpacking by slice assignment.
+
+    Examples: [drop-dead-ops.mlir](../../test/Dialect/Husk/Transforms/drop-dead-ops.mlir).
   }];
   let options = [
     Option<"keepChecks", "keep-checks", "bool", "false",
@@ -177,6 +200,8 @@ def ShareValuesPass : Pass<"husk-share-values", "::mlir::ModuleOp"> {
     Erases a `husk.op` that repeats an earlier one, such as the mask of each layer.
     Marks as `constant` those that depend on no argument. Both apply only to small
     results that nothing writes to or keeps.
+
+    Examples: [share-values.mlir](../../test/Dialect/Husk/Transforms/share-values.mlir).
   }];
   let statistics = [
     Statistic<"numShared", "shared", "Repeated ops erased">,
@@ -188,6 +213,8 @@ def OverwriteGradientsPass : Pass<"husk-overwrite-gradients", "::mlir::ModuleOp"
   let description = [{
     It applies on the CPU, where nothing else uses that gradient. A language
     model's memory is at its peak in this op, with three tensors of logits.
+
+    Examples: [overwrite-gradients.mlir](../../test/Dialect/Husk/Transforms/overwrite-gradients.mlir).
   }];
 }
 
@@ -196,6 +223,8 @@ def CollapseViewsPass : Pass<"husk-collapse-views", "::mlir::ModuleOp"> {
   let description = [{
     Applies where sizes are static, and the chain ends in all the elements of a
     contiguous temporary in their own order.
+
+    Examples: [collapse-views.mlir](../../test/Dialect/Husk/Transforms/collapse-views.mlir).
   }];
 }
 
@@ -207,6 +236,8 @@ def BoundAttentionPass : Pass<"husk-bound-attention", "::mlir::ModuleOp"> {
     only for the portable operator, and only with groups of heads. Keys and values
     whose heads were repeated for a group of queries are read in place, also by
     the operators that stay and that take such groups themselves.
+
+    Examples: [bound-attention.mlir](../../test/Dialect/Husk/Transforms/bound-attention.mlir).
   }];
 }
 
@@ -216,6 +247,8 @@ def FuseEpiloguesPass : Pass<"husk-fuse-epilogues", "::mlir::ModuleOp"> {
     A `husk.dequant_matmul` on the CPU takes over its only user, if that is an
     activation, or adds a tensor of the result's type to a product without a bias.
     An op that starts a longer chain is left to `--husk-fuse-elementwise`.
+
+    Examples: [fuse-epilogues.mlir](../../test/Dialect/Husk/Transforms/fuse-epilogues.mlir).
   }];
 }
 
@@ -227,6 +260,8 @@ def FuseElementwisePass : Pass<"husk-fuse-elementwise", "::mlir::ModuleOp"> {
     norms that are written out, gated activations and rotary embeddings. Only its
     last op may have other users. Static views in front of the chain become
     offsets and strides.
+
+    Examples: [fuse-elementwise.mlir](../../test/Dialect/Husk/Transforms/fuse-elementwise.mlir).
   }];
   let dependentDialects = ["::mlir::math::MathDialect", "::mlir::vector::VectorDialect"];
   let statistics = [Statistic<"numFused", "fused", "Ops fused">];
@@ -238,6 +273,8 @@ def MergeLaunchesPass : Pass<"husk-merge-launches", "::mlir::ModuleOp"> {
     Runs after `--husk-to-cpu`. Launches with the same first input, such as those
     for queries, keys and values, move next to each other and get `with_next`. The
     threads then share out all their tasks, and wait for each other once.
+
+    Examples: [merge-launches.mlir](../../test/Dialect/Husk/Transforms/merge-launches.mlir).
   }];
   let statistics = [Statistic<"numMerged", "merged", "Launches merged">];
 }
@@ -248,6 +285,8 @@ def PlanMemoryPass : Pass<"husk-plan-memory", "::mlir::ModuleOp"> {
     Runs after `--husk-to-cpu`. Each small `husk.alloc` of constant size that does
     not leave the program gets a `buffer`, which it shares with others of its type
     whose lifetimes do not overlap.
+
+    Examples: [plan-memory.mlir](../../test/Dialect/Husk/Transforms/plan-memory.mlir).
   }];
   let statistics = [Statistic<"numBuffers", "buffers", "Buffers">];
 }
@@ -257,5 +296,7 @@ def FreezeWeightsPass : Pass<"husk-freeze-weights", "::mlir::ModuleOp"> {
   let description = [{
     Runs last, for a program that is to be saved. Each `husk.pack` becomes an
     argument, and the arguments that nothing uses any more are dropped.
+
+    Examples: [freeze-weights.mlir](../../test/Dialect/Husk/Transforms/freeze-weights.mlir).
   }];
 }

@@ -51,7 +51,7 @@ struct ExpandOpaqueProduct final : OpRewritePattern<TorchOp> {
   LogicalResult matchAndRewrite(TorchOp op,
                                 PatternRewriter &rewriter) const override {
     std::optional<Product> product = Product::matchOpaque(op, provenance);
-    if (!product || !product->weight.obstacle.empty())
+    if (!product || product->weight.obstacle)
       return rewriter.notifyMatchFailure(op, "it hides no known product");
     TorchBuilder builder(op.getLoc(), rewriter);
     multiply(rewriter, op, product->input,

@@ -9,7 +9,7 @@ using namespace husk;
 static constexpr size_t kCodes = WeightForm::kCodes;
 
 TensorValue FormAlgebra::get(const WeightForm &form, size_t term) {
-  const Term &found = form.terms[term];
+  const TermValue &found = form.terms[term];
   if (!found)
     return builder.scalar(WeightForm::getNeutral(term));
   if (found.shape == shape)

@@ -11,9 +11,9 @@ namespace husk {
 /// One of the four tensors of a form. Its elements are, in row-major order,
 /// those of `value` broadcast to `shape`. So a reshape changes no term, and a
 /// scale is not written out for each code unless some other movement needs it.
-struct Term {
-  Term() = default;
-  Term(TensorValue value, llvm::ArrayRef<int64_t> shape)
+struct TermValue {
+  TermValue() = default;
+  TermValue(TensorValue value, llvm::ArrayRef<int64_t> shape)
       : value(value), shape(shape) {}
 
   explicit operator bool() const { return bool(value); }
@@ -42,7 +42,7 @@ struct WeightForm {
     });
   }
 
-  std::array<Term, kPlanes.size() + 1> terms;
+  std::array<TermValue, kPlanes.size() + 1> terms;
 };
 
 /// Emits the ops that compute the terms of a result from those of its operands.

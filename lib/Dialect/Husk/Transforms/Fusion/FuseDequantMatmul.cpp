@@ -60,7 +60,7 @@ struct FuseDequantMatmulPass final
 /// The recipe for `product`, which takes in what follows it.
 Recipe Fusion::plan(Product &product) {
   Recipe recipe = Recipe::outline(product.weight, aliasing);
-  if (!recipe.obstacle.empty())
+  if (recipe.obstacle)
     return recipe;
   // A second scale stays outside: the product of two packs wider than either.
   bool hasScale =
@@ -92,53 +92,43 @@ PackOp Fusion::pack(const Weight &weight, Type element,
   size_t index = reports.size();
   Attribute measured =
       layouts && index < layouts.size() ? layouts[index] : Attribute();
-  std::string reason = weight.obstacle;
+  Obstacle obstacle = weight.obstacle;
   Culprit culprit = Culprit::of(user);
   OpBuilder builder(entry.front().findAncestorOpInBlock(*user));
   PackOp pack;
-  if (reason.empty()) {
+  if (!obstacle) {
     Recipe recipe = outline();
     inRecipes.insert_range(recipe.ops);
-    auto given = dyn_cast_if_present<StringAttr>(measured);
-    reason = given ? given.str() : recipe.obstacle;
-    auto obstacle = dyn_cast_if_present<ObstacleAttr>(measured);
-    if (reason.empty())
+    auto given = dyn_cast_if_present<ObstacleAttr>(measured);
+    obstacle = given && !recipe.obstacle ? given.getValue() : recipe.obstacle;
+    if (!recipe.obstacle && isMeasured(obstacle.cause))
       pack = PackOp::create(
           builder, user.getLoc(),
           builder.getType<PackedType>(weight.rows, weight.columns,
                                       weight.device),
           index, outlined.add(std::move(recipe.function)).getValue(),
           recipe.sources, builder.getStrArrayAttr(recipe.planes),
-          dyn_cast_if_present<LayoutAttr>(measured), obstacle,
+          dyn_cast_if_present<LayoutAttr>(measured), given,
           isGPU(weight.device) && !obstacle
               ? outlined.add(recipe.outlineUnfused(weight, element))
               : nullptr);
-    if (pack && obstacle) {
-      reason = obstacle.getText().str();
-      if (Culprit found = recipe.blame(obstacle); found.schema)
-        culprit = found;
-    }
+    if (Culprit found = recipe.blame(obstacle.term); found.schema)
+      culprit = found;
   }
 
-  NamedAttrList report;
-  report.set("kind",
-             builder.getStringAttr(weight.isLookup ? "embedding" : "product"));
-  report.set("shape",
-             builder.getDenseI64ArrayAttr({weight.rows, weight.columns}));
-  report.set("line", builder.getStringAttr(
-                         getSourceLine(user.getLoc(), /*isOutermost=*/true)));
+  auto getLine = [&](Location loc, bool isOutermost) {
+    return builder.getStringAttr(getSourceLine(loc, isOutermost));
+  };
   unsigned codes = provenance.get(weight.value).codes.getArgNumber();
-  if (Attribute source = entry.getArgAttr(codes, kSourceAttr))
-    report.set("source", source);
-  if (!reason.empty()) {
-    report.set("reason", builder.getStringAttr(reason));
-    report.set("op", culprit.schema);
-    report.set("op_line", builder.getStringAttr(getSourceLine(
-                              culprit.location, /*isOutermost=*/false)));
-  }
-  reports.push_back(report.getDictionary(builder.getContext()));
-  numFused += reason.empty();
-  return reason.empty() ? pack : PackOp();
+  reports.push_back(builder.getAttr<UseAttr>(
+      weight.rows, weight.columns, weight.isLookup,
+      getLine(user.getLoc(), /*isOutermost=*/true),
+      entry.getArgAttrOfType<FlatSymbolRefAttr>(codes, kSourceAttr),
+      obstacle ? builder.getAttr<ObstacleAttr>(obstacle) : nullptr,
+      obstacle ? culprit.schema : nullptr,
+      obstacle ? getLine(culprit.location, /*isOutermost=*/false) : nullptr));
+  numFused += !obstacle;
+  return obstacle ? PackOp() : pack;
 }
 
 /// The products with a constant, such as the identity, that only serve to

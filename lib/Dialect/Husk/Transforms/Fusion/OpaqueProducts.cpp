@@ -203,7 +203,6 @@ std::optional<Product> Product::matchOpaque(TorchOp op,
   if (!fits ||
       cast<husk::TensorType>(op.getResult(0).getType()).getElementType() !=
           product.input.getType().getElementType())
-    weight.obstacle = "the operator has scales or a result of an unusual type; "
-                      "call dequantize and linear in its place";
+    weight.obstacle = Cause::UnusualOperator;
   return product;
 }

@@ -92,9 +92,9 @@ std::optional<Product> Product::match(TorchOp op,
       std::swap(product.addend, product.bias);
 
     if (!isMatrix(weight.value))
-      weight.obstacle = kBatchObstacle;
+      weight.obstacle = Cause::LargeBatch;
     if (!alpha || !beta)
-      weight.obstacle = "alpha or beta is symbolic; multiply by it afterwards";
+      weight.obstacle = Cause::SymbolicFactor;
     weight.findObstacle(product.input.getType());
     return product;
   }

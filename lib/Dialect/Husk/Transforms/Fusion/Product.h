@@ -9,10 +9,6 @@
 namespace husk {
 
 struct Product {
-  static constexpr llvm::StringLiteral kBatchObstacle =
-      "the weight is a large batch of matrices, or one that is an argument of "
-      "the call; multiply by one matrix at a time";
-
   /// The product in `op`, if one of its operands is a quantized weight.
   static std::optional<Product> match(TorchOp op, const Provenance &provenance);
 

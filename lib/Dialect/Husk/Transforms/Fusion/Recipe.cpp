@@ -23,8 +23,7 @@ Slice Slice::of(const Weight &weight, const Aliasing &aliasing) {
   SetVector<Operation *> ops;
   auto include = [&](TorchOp op) {
     if (op.getGrad() || op->hasAttr(kTrainedAttr))
-      slice.obstacle = "the weight needs a gradient; freeze it, or run under "
-                       "torch.no_grad()";
+      slice.obstacle = Cause::TrainedWeight;
     if (ops.insert(op))
       values.insert_range(op.getOperands());
   };
@@ -34,23 +33,18 @@ Slice Slice::of(const Weight &weight, const Aliasing &aliasing) {
     ArrayRef<TorchOp> writers = aliasing.getWriters(value);
     auto type = dyn_cast<husk::TensorType>(value.getType());
     if (type && !hasKernels(type.getDevice()))
-      slice.obstacle = "a part of the weight is neither on the CPU nor on a "
-                       "CUDA GPU; move it there";
+      slice.obstacle = Cause::WeightElsewhere;
     if (auto op = value.getDefiningOp<TorchOp>())
       include(op);
     else if (!isa<BlockArgument>(value))
-      slice.obstacle = "the weight is computed from another quantized product; "
-                       "compute it ahead";
+      slice.obstacle = Cause::FromAnotherProduct;
     else if (!writers.empty())
-      slice.obstacle = "the program writes to the weight; do that outside the "
-                       "compiled function";
+      slice.obstacle = Cause::Written;
     else
       slice.arguments.insert(value);
     for (TorchOp writer : writers) {
       if (!isa<func::FuncOp>(writer->getParentOp()))
-        slice.obstacle =
-            "the program writes to the weight; do that outside the "
-            "compiled function";
+        slice.obstacle = Cause::Written;
       else if (comesBefore(writer, user))
         include(writer);
     }
@@ -66,17 +60,15 @@ void Weight::findObstacle(husk::TensorType type) {
   bool isInteger =
       user.getSchema() == aten::IntMm && element.isSignlessInteger(8);
   if (user.getGrad())
-    obstacle =
-        "the product needs a gradient, and the backward pass is not compiled";
+    obstacle = Cause::TrainedProduct;
   else if (user.getRaw())
-    obstacle = "an operand has a conj or neg bit; resolve it first";
+    obstacle = Cause::ConjOrNeg;
   else if (!hasKernels(device))
-    obstacle = "there are kernels for the CPU and for CUDA only";
+    obstacle = Cause::NoKernelsForDevice;
   else if (!isActivationType(element) && !isInteger)
-    obstacle =
-        "the activations are not float32, bfloat16 or float16; convert them";
+    obstacle = Cause::ActivationType;
   else if (rows == 0 || columns == 0)
-    obstacle = "the weight is empty";
+    obstacle = Cause::Empty;
 }
 
 /// A function that takes `first`, if that is not null, and the sources of
@@ -109,7 +101,7 @@ Recipe Recipe::outline(const Weight &weight, const Aliasing &aliasing) {
   Slice slice = Slice::of(weight, aliasing);
   Recipe recipe;
   recipe.obstacle = slice.obstacle;
-  if (!recipe.obstacle.empty())
+  if (recipe.obstacle)
     return recipe;
 
   Location loc = weight.value.getLoc();
@@ -141,7 +133,7 @@ Recipe Recipe::outline(const Weight &weight, const Aliasing &aliasing) {
         .multiply(form, builder.reshape(getCopy(weight.scale),
                                         {getNumElements(weight.scale), 1}));
 
-  auto expand = [&](const Term &term) {
+  auto expand = [&](const TermValue &term) {
     return builder.expand(term.value, term.shape);
   };
   SmallVector<Value> results = {expand(form.terms[WeightForm::kCodes])};
@@ -213,12 +205,9 @@ OwningOpRef<func::FuncOp> Recipe::outlineUnfused(const Weight &weight,
   return function;
 }
 
-Culprit Recipe::blame(ObstacleAttr measured) const {
-  StringRef subject = measured.getText();
-  if (!subject.consume_front("its "))
-    return {};
+Culprit Recipe::blame(Term term) const {
   for (Plane plane : kPlanes)
-    if (subject.starts_with(kPlaneNames[plane]))
+    if (term == toTerm(plane))
       return culprits[plane];
-  return culprits[WeightForm::kCodes];
+  return term == Term::Codes ? culprits[WeightForm::kCodes] : Culprit();
 }

@@ -16,8 +16,8 @@ struct Weight {
   void findObstacle(TensorType type);
 
   TorchOp user;
-  /// If not empty, why no fused op can stand for `user`.
-  std::string obstacle;
+  /// If there is one, why no fused op can stand for `user`.
+  Obstacle obstacle;
 
   /// The matrix, perhaps with leading sizes of one.
   TensorValue value;
@@ -47,8 +47,8 @@ struct Slice {
   llvm::SetVector<mlir::Value> arguments;
   /// In their order in the block.
   llvm::SmallVector<mlir::Operation *> ops;
-  /// If not empty, why those cannot run at another time.
-  std::string obstacle;
+  /// If there is one, why those cannot run at another time.
+  Obstacle obstacle;
 };
 
 /// The parts of a `husk.pack`.
@@ -60,12 +60,12 @@ struct Recipe {
   mlir::OwningOpRef<mlir::func::FuncOp>
   outlineUnfused(const Weight &weight, mlir::Type element) const;
 
-  /// The op that has most to do with what the runtime has found.
-  Culprit blame(ObstacleAttr measured) const;
+  /// The op that has most to do with the values of `term`.
+  Culprit blame(Term term) const;
 
-  /// If not empty, why the weight cannot be computed ahead. Then the other
+  /// If there is one, why the weight cannot be computed ahead. Then the other
   /// fields are empty.
-  std::string obstacle;
+  Obstacle obstacle;
   /// In no module yet, and without a name of its own.
   mlir::OwningOpRef<mlir::func::FuncOp> function;
   llvm::SmallVector<mlir::Value> sources;

@@ -43,14 +43,12 @@ std::optional<RowLookup> RowLookup::match(TorchOp op,
   weight.columns = getShape(value)[1];
   weight.findObstacle(value.getType());
   weight.isLookup = true;
-  if (weight.obstacle.empty() && indices.getType().getDevice() != weight.device)
-    weight.obstacle = "the indices are on another device than the weight; move "
-                      "them to " +
-                      weight.device.str();
+  if (!weight.obstacle && indices.getType().getDevice() != weight.device)
+    weight.obstacle = {Cause::IndicesElsewhere, Term::Whole, weight.device};
   // Indexing orders its result as the indices and the weight are ordered.
-  if (weight.obstacle.empty() &&
+  if (!weight.obstacle &&
       !cast<husk::TensorType>(op.getResult(0).getType()).isContiguous())
-    weight.obstacle = "the rows are not contiguous; use torch.embedding";
+    weight.obstacle = Cause::RowsWithGaps;
   return lookup;
 }
 

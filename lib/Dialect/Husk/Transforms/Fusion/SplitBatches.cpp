@@ -46,7 +46,7 @@ struct SplitBatchesPass final
     SmallVector<Product, 0> batches;
     for (TorchOp op : function.getOps<TorchOp>()) {
       std::optional<Product> product = Product::match(op, provenance);
-      if (product && product->weight.obstacle == Product::kBatchObstacle &&
+      if (product && product->weight.obstacle == Cause::LargeBatch &&
           getShape(product->weight.value)[0] <= maxBatch &&
           !provenance.get(product->weight.value).usesCallArgument)
         batches.push_back(*product);

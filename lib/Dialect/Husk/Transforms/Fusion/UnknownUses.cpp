@@ -20,7 +20,7 @@ static bool isMatrix(Value tensor) {
                         [](int64_t size) { return size > 1; }) > 1;
 }
 
-static Weight describe(TorchOp user, BlockArgument codes, StringRef obstacle) {
+static Weight describe(TorchOp user, BlockArgument codes, Cause obstacle) {
   Weight weight;
   weight.user = user;
   weight.value = cast<TensorValue>(Value(codes));
@@ -58,10 +58,7 @@ SmallVector<Weight> husk::findUnknownUses(func::FuncOp entry,
       continue;
     if (isUnknown &&
         (getCodeBits(weights.codes) <= 8 || isMatrix(weights.codes)))
-      found.push_back(
-          describe(op, weights.codes,
-                   "it goes into an operator that Husk does not know; "
-                   "dequantize it in plain PyTorch, and call linear"));
+      found.push_back(describe(op, weights.codes, Cause::UnknownOperator));
     else if (TorchOp &met = meetings[weights.codes];
              !met || (!all.isQuantizedWeight(false) &&
                       llvm::all_of(met.getOperands(), [&](Value operand) {
@@ -75,9 +72,7 @@ SmallVector<Weight> husk::findUnknownUses(func::FuncOp entry,
     if (!accounted.contains(codes) && isMatrix(codes) &&
         (getCodeBits(codes) <= 8 || unpacked.contains(codes)) &&
         provenance.getAliasing().getWriters(codes).empty())
-      found.push_back(describe(op, codes,
-                               "it reaches no product that Husk knows, or only "
-                               "through the call's own values"));
+      found.push_back(describe(op, codes, Cause::UnknownUse));
   }
   return found;
 }

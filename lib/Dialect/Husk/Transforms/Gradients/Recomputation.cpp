@@ -68,7 +68,7 @@ void Recomputation::addWeights() {
     for (Operation *part : slice.ops)
       if (cast<TorchOp>(part).getGrad())
         part->setAttr(kTrainedAttr, UnitAttr::get(part->getContext()));
-    if (slice.obstacle.empty())
+    if (!slice.obstacle)
       repeated.insert_range(slice.ops);
   }
 }

@@ -28,6 +28,8 @@ struct ResolveAttributesPass final
     SymbolTable symbols(getOperation());
     OwningOpRef<func::FuncOp> resolved = entry.cloneWithoutRegions();
     Block &body = *resolved->addEntryBlock();
+    for (auto [own, old] : llvm::zip(body.getArguments(), entry.getArguments()))
+      own.setLoc(old.getLoc());
     if (failed(Evaluator(body, symbols, maxSteps).runEntry(entry)))
       return signalPassFailure();
     for (Operation &op : llvm::make_early_inc_range(body))

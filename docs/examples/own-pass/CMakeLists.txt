@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.25)
+project(OwnPass CXX)
+find_package(Husk REQUIRED COMPONENTS Compiler)
+add_executable(own-opt own-opt.cpp)
+target_link_libraries(own-opt PRIVATE Husk::Compiler)

@@ -1,0 +1,19 @@
+// Writes a weight in the byte order that its kernel reads.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+
+#ifndef HUSK_LIB_RUNTIME_WEIGHTS_PACKING_H
+#define HUSK_LIB_RUNTIME_WEIGHTS_PACKING_H
+
+#include "Weights/Measure.h"
+
+namespace husk::runtime {
+
+/// For the CPU: see husk/Support/PackedLayout.h.
+at::Tensor pack(const MeasuredWeight &weight);
+
+/// For a GPU, on the device of the codes: see husk/Support/FragmentLayout.h.
+at::Tensor packFragments(const MeasuredWeight &weight);
+
+} // namespace husk::runtime
+
+#endif // HUSK_LIB_RUNTIME_WEIGHTS_PACKING_H

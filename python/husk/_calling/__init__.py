@@ -1,0 +1,1 @@
+"""Picks a program for each call, runs it, and turns its results into Python's."""

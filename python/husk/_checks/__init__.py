@@ -1,1 +1,0 @@
-"""What `husk.check` works with."""

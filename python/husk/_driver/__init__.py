@@ -1,0 +1,1 @@
+"""Runs the compiler on a trace, and keeps the programs that it gives."""

@@ -1,0 +1,133 @@
+"""`husk.jit`: Husk's own front end."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar, overload
+
+import torch
+from torch import nn
+
+from husk._base import internals
+from husk._base.objects import Opaque
+from husk._calling.compiled import Compiled
+from husk._calling.history import History
+from husk._calling.targets import list_arguments, make_target
+from husk._driver.options import Options
+from husk._trace.patches import TRACE_LOCK
+from husk.errors import HuskError
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class JitFunction(Opaque):
+    """What `husk.jit` makes of a function. In a class it binds as a method does."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._options = options
+        self._compiled = Compiled(make_target(function), History(), options)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        return self._compiled(list_arguments(self.__wrapped__, args, kwargs))
+
+    def __get__(self, instance: object, cls: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JitFunction, (self.__wrapped__, self._options)
+
+    def __repr__(self) -> str:
+        return f"husk.jit({self.__wrapped__!r})"
+
+
+class JitModule(nn.Module):
+    """What `husk.jit` makes of a module. It has no state and no hooks but that module's."""
+
+    def __init__(self, module: nn.Module, options: Options) -> None:
+        # Some of PyTorch's own code looks for these in the dictionary.
+        shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+        vars(self).update({name: getattr(module, name) for name in shared})
+        vars(self).update(__wrapped__=module, _jit=JitFunction(module, options))
+
+    @property
+    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
+        """The module's own, which runs no hooks, and which may be replaced."""
+        own = self.__wrapped__.forward
+        if TRACE_LOCK.is_mine:
+            return own  # type: ignore[no-any-return]
+        if (known := vars(self).get("_forward")) is None or known.__wrapped__ != own:
+            known = vars(self)["_forward"] = JitFunction(own, vars(self)["_jit"]._options)
+        return known
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return vars(self)["_jit"](*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["__wrapped__"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(vars(self)["__wrapped__"], name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(vars(self)["__wrapped__"], name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JitModule, (self.__wrapped__, vars(self)["_jit"]._options)
+
+
+def _delegate(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(nn.Module, name))
+    def method(self: JitModule, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.__wrapped__, name)(*args, **kwargs)
+        return self if result is self.__wrapped__ else result
+
+    return method
+
+
+# The module's own class may override any of these, and gives the module to its hooks.
+for _name, _member in vars(nn.Module).items():
+    _is_public = _name[0] != "_" and _name not in ("forward", "compile", "modules", "named_modules")
+    if inspect.isfunction(_member) and (_is_public or _name in ("_apply", "_load_from_state_dict")):
+        setattr(JitModule, _name, _delegate(_name))
+
+
+def unwrap(model: Any) -> Any:
+    """The function or module that `husk.jit` or `torch.compile` was given."""
+    dynamo = internals.find_dynamo()
+    while True:
+        if isinstance(model, (JitFunction, JitModule)):
+            model = model.__wrapped__
+        elif dynamo and isinstance(model, dynamo.OptimizedModule):
+            model = internals.get_original_module(model)
+        else:
+            return model
+
+
+@overload
+def jit(
+    model: Callable[Parameters, Result], /, *, options: Mapping[str, Any] | None = None
+) -> Callable[Parameters, Result]: ...
+@overload
+def jit(
+    *, options: Mapping[str, Any] | None = None
+) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]: ...
+def jit(model: Any = None, /, *, options: Mapping[str, Any] | None = None) -> Any:
+    """Compiles a function or a module as it is called. Also a decorator, with or without `options`.
+
+    The first call runs the Python code and records it. Later calls replay that for as long as all
+    that it relied on is the same, and otherwise record again. `options` are the backend's.
+    """
+    parsed = Options.parse(options)
+    if model is None:
+        return functools.partial(jit, options=options)
+    if not callable(model):
+        raise HuskError(f"husk.jit takes a module or a function, not {type(model).__name__}")
+    model = unwrap(model)
+    return JitModule(model, parsed) if isinstance(model, nn.Module) else JitFunction(model, parsed)
