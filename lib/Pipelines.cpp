@@ -51,6 +51,8 @@ void husk::buildLowerPipeline(OpPassManager &manager,
                               const CompileOptions &options) {
   manager.addPass(createConvertHuskToCPUPass(
       {.cpu = options.cpu, .precision = options.precision}));
+  if (options.optimize)
+    manager.addPass(createGroupKernelsPass());
   manager.addPass(createConvertHuskToCUDAPass({.tuning = options.tuning,
                                                .gpu = options.gpu,
                                                .frozen = options.freeze}));

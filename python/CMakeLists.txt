@@ -4,9 +4,11 @@ Python_add_library(HuskPython MODULE WITH_SOABI
   extension/CallWatcher.cpp
   extension/Exports.cpp
   extension/Files.cpp
+  extension/Graphs.cpp
   extension/Guard.cpp
   extension/Module.cpp
-  extension/Schema.cpp)
+  extension/Schema.cpp
+  extension/Values.cpp)
 set_target_properties(HuskPython PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden)
 target_compile_definitions(HuskPython PRIVATE HUSK_TORCH_VERSION="${HUSK_TORCH_VERSION}")
 target_link_libraries(HuskPython PRIVATE HuskFiles Husk::TorchPython)

@@ -1,6 +1,10 @@
 include_directories(.)
 
-add_husk_library(HuskConversionCommon Common/Expr.cpp Common/Lowering.cpp Common/MapGenerator.cpp
+add_husk_library(HuskConversionCommon
+  Common/Expr.cpp
+  Common/Functions.cpp
+  Common/Lowering.cpp
+  Common/MapGenerator.cpp
   LINK HuskAnalysis)
 
 add_husk_library(HuskToCPU
@@ -20,14 +24,22 @@ add_husk_library(HuskToCPU
   LINK HuskConversionCommon HuskTargetCPU)
 
 add_husk_library(HuskToCUDA
+  HuskToCUDA/AttentionKernel.cpp
+  HuskToCUDA/Callee.cpp
   HuskToCUDA/DecodeKernels.cpp
   HuskToCUDA/DeviceBuilder.cpp
+  HuskToCUDA/ExpandMaps.cpp
   HuskToCUDA/HostFunction.cpp
   HuskToCUDA/HuskToCUDA.cpp
+  HuskToCUDA/LowerGroups.cpp
+  HuskToCUDA/LowerProducts.cpp
+  HuskToCUDA/MapKernel.cpp
   HuskToCUDA/MultiplyKernel.cpp
   HuskToCUDA/PairDecoder.cpp
   HuskToCUDA/Plan.cpp
   HuskToCUDA/PrepareKernel.cpp
+  HuskToCUDA/ProductResults.cpp
+  HuskToCUDA/RowLaunch.cpp
   HuskToCUDA/Tile.cpp
   HuskToCUDA/TileProduct.cpp
   HuskToCUDA/TransposedKernel.cpp

@@ -5,6 +5,7 @@ add_library(HuskRuntime STATIC
   Devices/CheckedCall.cpp
   Devices/GPULaunch.cpp
   Devices/Kernels.cpp
+  Devices/Probes.cpp
   Machine/Block.cpp
   Machine/Function.cpp
   Machine/Journal.cpp

@@ -10,7 +10,7 @@ namespace husk::simulator {
 
 class Address {
 public:
-  enum class Use : uint8_t { Read, Write, Update };
+  using Use = GlobalMemory::Use;
 
   /// Operand `position`, for accesses of `size` bytes. Takes the first modifier
   /// that names a space.

@@ -124,7 +124,8 @@ static void decodeFloat(Decoder &decoder, Type type,
                         Operation<Real(Real, Real, Real)> operation) {
   Rounding rounding = decoder.takeRounding().value_or(Rounding::Nearest);
   decoder.takeAny({"approx", "full"});
-  bool flushes = decoder.take("ftz"), saturates = decoder.take("sat");
+  bool flushes = decoder.take("ftz"), saturates = decoder.take("sat"),
+       keepsNaN = decoder.take("NaN");
   auto flush =
       [=, least = type.decode(Bits{1} << (type.bits - 1 - type.exponentBits))](
           Real value) {
@@ -137,6 +138,8 @@ static void decodeFloat(Decoder &decoder, Type type,
          shift += type.bits) {
       auto read = [&](Bits bits) { return flush(type.decode(bits >> shift)); };
       Real value = flush(operation.compute(read(a), read(b), read(c)));
+      if (keepsNaN && std::isunordered(read(a), read(b)))
+        value = std::numeric_limits<Real>::quiet_NaN();
       result |=
           type.encode(saturates ? std::fmin(std::fmax(value, 0), 1) : value,
                       rounding)

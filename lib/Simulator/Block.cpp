@@ -9,6 +9,27 @@ namespace husk::simulator {
 
 using State = Thread::State;
 
+Event Thread::getEvent() const {
+  auto [width, height, depth] = block->grid.launch.grid;
+  auto [x, y, z] = block->index;
+  return block->grid.global.getEvent((z * height + y) * width + x, now);
+}
+
+std::byte *Thread::accessGlobal(GlobalMemory::Use use, uint64_t address,
+                                size_t size) {
+  using enum GlobalMemory::Use;
+  GlobalMemory &memory = block->grid.global;
+  std::byte *data = memory.find(address, size);
+  if (block->grid.kernel.awaits && !hasAwaited &&
+      (use != Read || !memory.isSettled(address)))
+    fail("it comes before griddepcontrol.wait, while an earlier kernel may "
+         "still use this memory");
+  memory.check(use, address, size, getEvent());
+  getCounts().globalBytesRead += use != Write ? size : 0;
+  getCounts().globalBytesWritten += use != Read ? size : 0;
+  return data;
+}
+
 Block::Block(Grid &grid, std::array<uint32_t, 3> index)
     : grid(grid), index(index),
       shared(grid.kernel.sharedBytes + grid.launch.sharedBytes),
@@ -143,6 +164,10 @@ void Block::run() {
     }
     countBankConflicts();
   } while (releaseBarrier());
+  for (const Thread &thread : threads)
+    if (std::ranges::any_of(thread.products,
+                            [](const auto &group) { return !group.empty(); }))
+      blame(thread, "missing wait: it ends while a wgmma is in flight");
 }
 
 } // namespace husk::simulator

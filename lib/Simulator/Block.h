@@ -4,7 +4,7 @@
 #ifndef HUSK_LIB_SIMULATOR_BLOCK_H
 #define HUSK_LIB_SIMULATOR_BLOCK_H
 
-#include "Memory.h"
+#include "GlobalMemory.h"
 #include "Numbers.h"
 
 #include <deque>
@@ -43,6 +43,8 @@ struct Kernel {
   std::vector<std::pair<Register, std::function<Bits(const Thread &)>>>
       specials;
   size_t sharedBytes = 0, localBytes = 0;
+  /// Whether it has a `griddepcontrol.wait`, and a fence.
+  bool awaits = false, hasFence = false;
 };
 
 struct Thread {
@@ -56,6 +58,9 @@ struct Thread {
   Bits &operator[](Register number) { return registers[number]; }
   uint32_t getLane() const { return now.thread % kWarpSize; }
   Counts &getCounts() const;
+  /// Checks and counts an access to global memory.
+  std::byte *accessGlobal(GlobalMemory::Use use, uint64_t address, size_t size);
+  Event getEvent() const;
 
   Block *block = nullptr;
   Moment now;
@@ -69,6 +74,9 @@ struct Thread {
   std::vector<std::byte> local;
   /// The groups of asynchronous copies, oldest first. The last is still open.
   std::deque<std::vector<Copy>> copies{1};
+  /// The same for `wgmma`: the pieces of shared memory that each still reads.
+  std::deque<std::vector<std::pair<uint64_t, size_t>>> products{1};
+  bool hasAwaited = false, hasFenced = false;
   /// For each instruction, where each run of it has accessed shared memory.
   std::map<size_t, std::vector<int64_t>> sharedOffsets;
 };

@@ -3,11 +3,13 @@ add_library(HuskSimulator STATIC
   Block.cpp
   Conversion.cpp
   Decoder.cpp
+  GlobalMemory.cpp
   Memory.cpp
   MemoryOps.cpp
   Numbers.cpp
   Parser.cpp
   Simulator.cpp
+  WarpgroupOps.cpp
   WarpOps.cpp)
 # The simulator must round each product, as PTX says, on every host.
 target_compile_options(HuskSimulator PRIVATE -ffp-contract=off)

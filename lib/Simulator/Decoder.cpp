@@ -124,14 +124,22 @@ bool Decoder::decodeControl() {
   } else if (name == "trap") {
     instruction.action = [](Thread &) { fail("the kernel traps"); };
   } else if (name == "membar" || name == "fence") {
-    // Every access is seen by all at once.
-    takeAny({"sc", "acq_rel"});
-    takeAny({"cta", "gl", "gpu", "sys"});
-    instruction.action = [](Thread &) {};
+    // That of a proxy, or within the block, orders nothing that is not in order
+    // here.
+    bool isProxy = take("proxy") && take("async");
+    takeAny({"sc", "acq_rel", "shared"});
+    bool isWide = !isProxy && takeAny({"cta", "gl", "gpu", "sys"}) != "cta";
+    kernel.hasFence |= isWide;
+    instruction.action = [isWide](Thread &thread) {
+      thread.hasFenced |= isWide;
+    };
   } else if (name == "griddepcontrol") {
     // A launch ends before the next one starts.
-    takeAny({"wait", "launch_dependents"});
-    instruction.action = [](Thread &) {};
+    bool waits = takeAny({"wait", "launch_dependents"}) == "wait";
+    kernel.awaits |= waits;
+    instruction.action = [waits](Thread &thread) {
+      thread.hasAwaited |= waits;
+    };
   } else if ((name == "bar" || name == "barrier") &&
              std::ranges::count(modifiers, "warp") == 0) {
     if (!take("sync") || getNumOperands() != 1)
@@ -161,7 +169,8 @@ void Decoder::decode(const Statement &next) try {
     instruction.predicate = resolve(next.predicate.parts[0]);
   instruction.isNegated = next.predicate.isNegated;
   if (!decodeControl() && !decodeMemoryOp(*this) && !decodeWarpOp(*this) &&
-      !decodeConversion(*this) && !decodeArithmetic(*this))
+      !decodeWarpgroupOp(*this) && !decodeConversion(*this) &&
+      !decodeArithmetic(*this))
     fail("the simulator does not know this instruction");
   if (!modifiers.empty())
     fail("the simulator does not know the modifier .", modifiers.front());

@@ -61,6 +61,7 @@ bool decodeArithmetic(Decoder &decoder);
 bool decodeConversion(Decoder &decoder);
 bool decodeMemoryOp(Decoder &decoder);
 bool decodeWarpOp(Decoder &decoder);
+bool decodeWarpgroupOp(Decoder &decoder);
 
 /// Sets operand 0 to `compute(a, b, c, d)` of the `count` operands after it.
 template <typename Compute>

@@ -7,7 +7,7 @@
 
 namespace husk::simulator {
 
-static bool fits(uint64_t offset, size_t size, size_t capacity) {
+bool fits(uint64_t offset, size_t size, size_t capacity) {
   return offset <= capacity && size <= capacity - offset;
 }
 
@@ -17,24 +17,6 @@ std::byte *locate(Buffer memory, uint64_t offset, size_t size,
     fail("out of bounds: ", size, " bytes at ", static_cast<int64_t>(offset),
          " in ", name, ", which has ", memory.size());
   return memory.data() + offset;
-}
-
-std::byte *GlobalMemory::find(uint64_t address, size_t size) const {
-  auto getOffset = [&](Buffer buffer) {
-    return address - reinterpret_cast<uintptr_t>(buffer.data());
-  };
-  for (Buffer buffer : buffers)
-    if (fits(getOffset(buffer), size, buffer.size()))
-      return buffer.data() + getOffset(buffer);
-
-  auto nearest = std::ranges::min_element(buffers, {}, [&](Buffer buffer) {
-    uint64_t offset = getOffset(buffer);
-    return std::min(-offset,
-                    offset - std::min<uint64_t>(offset, buffer.size()));
-  });
-  if (nearest == buffers.end())
-    fail("out of bounds: the launch has no global memory");
-  return locate(*nearest, getOffset(*nearest), size, "the nearest buffer");
 }
 
 std::byte *SharedMemory::access(Access kind, uint64_t offset, size_t size,
@@ -65,6 +47,8 @@ std::byte *SharedMemory::access(Access kind, uint64_t offset, size_t size,
       last = now;
       continue;
     }
+    if (history.longReads)
+      fail("missing wait: a wgmma is still reading shared byte ", byte);
     for (const Moment &reader : history.readers)
       check(reader, "reads");
     history.writer = now;
@@ -98,6 +82,21 @@ std::byte *SharedMemory::finishCopy(uint64_t offset, size_t size,
   for (History &history : std::span(histories).subspan(offset, size))
     history.isInFlight = false;
   return write(offset, size, now);
+}
+
+std::byte *SharedMemory::startLongRead(uint64_t offset, size_t size,
+                                       const Moment &now) {
+  std::byte *data = read(offset, size, now);
+  for (History &history : std::span(histories).subspan(offset, size))
+    ++history.longReads;
+  return data;
+}
+
+void SharedMemory::endLongRead(uint64_t offset, size_t size,
+                               const Moment &now) {
+  read(offset, size, now);
+  for (History &history : std::span(histories).subspan(offset, size))
+    --history.longReads;
 }
 
 uint64_t countBankConflicts(std::span<const int64_t> offsets, size_t size) {

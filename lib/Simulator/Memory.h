@@ -8,19 +8,11 @@
 
 namespace husk::simulator {
 
+bool fits(uint64_t offset, size_t size, size_t capacity);
+
 /// `size` bytes from `offset` in `memory`, which is called `name`.
 std::byte *locate(Buffer memory, uint64_t offset, size_t size,
                   const char *name);
-
-/// The buffers of a launch. Their addresses are those of the host.
-class GlobalMemory {
-public:
-  void add(Buffer buffer) { buffers.push_back(buffer); }
-  std::byte *find(uint64_t address, size_t size) const;
-
-private:
-  std::vector<Buffer> buffers;
-};
 
 /// A thread, and the barriers of its block and of its warp that it has passed.
 struct Moment {
@@ -49,6 +41,9 @@ public:
   /// An asynchronous copy may land at any time until `finishCopy`.
   void startCopy(uint64_t offset, size_t size, const Moment &now);
   std::byte *finishCopy(uint64_t offset, size_t size, const Moment &now);
+  /// Nobody may write in between.
+  std::byte *startLongRead(uint64_t offset, size_t size, const Moment &now);
+  void endLongRead(uint64_t offset, size_t size, const Moment &now);
 
 private:
   struct History {
@@ -56,6 +51,7 @@ private:
     /// The last reader, the last other than it, and the last of another warp.
     /// Whatever races with any reader races with one of these.
     std::array<Moment, 3> readers;
+    uint16_t longReads = 0;
     bool isInFlight = false, isAtomic = false;
   };
   enum class Access : uint8_t { Read, Write, Update };

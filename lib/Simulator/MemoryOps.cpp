@@ -56,9 +56,7 @@ std::byte *Address::access(Thread &thread, Use use) const {
   case Space::Param:
     return locate(block.grid.parameters, address, size, "the parameters");
   case Space::Global:
-    thread.getCounts().globalBytesRead += use != Use::Write ? size : 0;
-    thread.getCounts().globalBytesWritten += use != Use::Read ? size : 0;
-    [[fallthrough]];
+    return thread.accessGlobal(use, address, size);
   default:
     return block.grid.global.find(address, size);
   }
@@ -145,8 +143,17 @@ static void decodeAtomic(Decoder &decoder, bool hasResult) {
       return isLess == (name == "min") ? old : value;
     return name == "and" ? old & value : name == "or" ? old | value : value;
   };
+  std::string_view order = decoder.takeAny({"acq_rel", "acquire", "release"});
   decoder.instruction.action = [=](Thread &thread) {
     std::byte *data = address.access(thread, Use::Update);
+    // A fence before a relaxed operation makes it release, and one after it
+    // acquire.
+    Grid &grid = thread.block->grid;
+    auto word = reinterpret_cast<uintptr_t>(data);
+    if (order.starts_with("acq") || grid.kernel.hasFence)
+      grid.global.acquire(word, thread.getEvent());
+    if (order == "acq_rel" || order == "release" || thread.hasFenced)
+      grid.global.release(word, thread.getEvent());
     Bits old = readBits(data, type),
          combined = combine(old, type.extend(thread[first]), thread[second]);
     std::memcpy(data, &combined, type.getBytes());
@@ -171,9 +178,8 @@ static void decodeCopy(Decoder &decoder) {
         fail("a copy of ", size, " bytes reads ", count);
       std::memcpy(
           copy.data.data(),
-          thread.block->grid.global.find(from.resolve(thread).second, count),
+          thread.accessGlobal(Use::Read, from.resolve(thread).second, count),
           count);
-      thread.getCounts().globalBytesRead += count;
     }
     thread.block->shared.startCopy(copy.destination, size, thread.now);
     thread.copies.back().push_back(copy);

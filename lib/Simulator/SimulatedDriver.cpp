@@ -10,11 +10,13 @@ void SimulatedDriver::launch(const GPULaunch &launch) try {
   if (!launch.device.is_cpu())
     throw DeviceError("the simulator takes tensors on the CPU, not on " +
                       launch.device.str());
-  simulator::Launch simulated{.grid = launch.grid,
-                              .block = {kernel.threads, 1, 1},
-                              .sharedBytes = kernel.sharedBytes,
-                              .arguments = {},
-                              .seed = seed++};
+  simulator::Launch simulated{
+      .grid = launch.grid,
+      .block = {kernel.threads, 1, 1},
+      .sharedBytes = kernel.sharedBytes,
+      .arguments = {},
+      .settled = {launch.settled.begin(), launch.settled.end()},
+      .seed = seed++};
   for (const GPULaunch::Argument &argument : launch.arguments) {
     if (const auto *integer = std::get_if<int32_t>(&argument))
       simulated.arguments.emplace_back(int64_t{*integer});

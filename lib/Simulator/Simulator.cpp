@@ -97,13 +97,15 @@ Storage::Storage(const KernelSyntax &syntax, const Launch &launch,
       parameters.resize(size);
       Bits bits = encodeArgument(variable, *argument);
       std::memcpy(&parameters[address], &bits, variable.size);
+      bool isSettled = std::ranges::count(launch.settled,
+                                          argument - launch.arguments.begin());
       if (const auto *buffer = std::get_if<Buffer>(&*argument++))
-        memory.add(*buffer);
+        memory.add(*buffer, isSettled);
     } else {
       std::vector<std::byte> &bytes = globals.emplace_back(variable.initial);
       bytes.resize(variable.size);
       address = reinterpret_cast<uintptr_t>(bytes.data());
-      memory.add(bytes);
+      memory.add(bytes, /*isSettled=*/true);
     }
   }
   // The array that the launch sizes comes after all other shared memory.

@@ -3,6 +3,7 @@
 
 #include "Files.h"
 #include "Calls.h"
+#include "Graphs.h"
 #include "husk/Runtime/Program.h"
 
 #include <pybind11/stl/filesystem.h>
@@ -65,8 +66,11 @@ void husk::python::bindFiles(py::module_ &module) {
       .def_property_readonly("file", &Program::getFile)
       .def("run",
            [](Program &program, const NamedTensors &inputs,
-              const std::string &entry, Driver *driver) {
-             return compute([&] { return program.run(inputs, entry, driver); });
+              const std::string &entry, Driver *driver,
+              const py::object &record) {
+             Graphs::Recorder recorder = toRecorder(record);
+             return compute(
+                 [&] { return program.run(inputs, entry, driver, recorder); });
            })
       .def("reset",
            [](Program &program) { callRuntime([&] { program.reset(); }); });

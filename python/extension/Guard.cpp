@@ -297,8 +297,6 @@ bool Guard::Matcher::checkSlots(Range range, PyObject *object) {
 
 bool Guard::Matcher::checkNode(const Node &node, Seen &seen) {
   PyObject *object = seen.object, *dict = nullptr;
-  if (node.kind == NodeKind::Anything)
-    return true;
   if (node.kind == NodeKind::Class) {
     if (PyType_HasFeature(node.cls, Py_TPFLAGS_IMMUTABLETYPE))
       return true;

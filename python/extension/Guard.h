@@ -63,9 +63,7 @@ enum class NodeKind : uint8_t {
   /// A dictionary of globals, of which only the listed names matter.
   Namespace,
   /// Any `float`, or any `int` of 64 bits.
-  Number,
-  /// What has no guard.
-  Anything
+  Number
 };
 
 /// What one object must be.

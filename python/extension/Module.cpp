@@ -6,88 +6,16 @@
 #include "Calls.h"
 #include "Exports.h"
 #include "Files.h"
+#include "Graphs.h"
 #include "Guard.h"
 #include "Schema.h"
+#include "Values.h"
 #include "husk/Runtime/Executable.h"
-#include "husk/Runtime/Graphs.h"
 
 #include <torch/csrc/autograd/python_variable.h>
 
 using namespace husk::python;
 using namespace husk::runtime;
-
-static std::vector<c10::IValue> toValues(const py::list &arguments) {
-  std::vector<c10::IValue> values;
-  values.reserve(arguments.size());
-  for (py::handle argument : arguments) {
-    if (PyLong_Check(argument.ptr()))
-      values.emplace_back(argument.cast<int64_t>());
-    else if (PyFloat_Check(argument.ptr()))
-      values.emplace_back(argument.cast<double>());
-    else if (PyType_IsSubtype(
-                 Py_TYPE(argument.ptr()),
-                 reinterpret_cast<PyTypeObject *>(THPVariableClass)))
-      values.emplace_back(THPVariable_Unpack(argument.ptr()));
-    else
-      throw py::type_error("a program takes tensors and numbers");
-  }
-  return values;
-}
-
-static py::object toObject(const c10::IValue &value) {
-  if (value.isTensor())
-    return py::cast(value.toTensor());
-  if (value.isBool())
-    return py::bool_(value.toBool());
-  return value.isInt() ? py::cast(value.toInt()) : py::cast(value.toDouble());
-}
-
-static py::list toObjects(const std::vector<c10::IValue> &values) {
-  py::list objects;
-  for (const c10::IValue &value : values)
-    objects.append(toObject(value));
-  return objects;
-}
-
-/// The runtime may call it, copy it and drop it without the GIL.
-static std::function<void()> holdCallable(const py::object &callable) {
-  std::shared_ptr<py::object> held(new py::object(callable),
-                                   [](py::object *own) {
-                                     py::gil_scoped_acquire acquired;
-                                     delete own;
-                                   });
-  return [held] {
-    py::gil_scoped_acquire acquired;
-    (*held)();
-  };
-}
-
-static void bindGraphs(py::module_ &module) {
-  py::class_<Graphs> graphs(module, "Graphs");
-  graphs.attr("MAX_CAPTURES") = Graphs::kMaxCaptures;
-  py::enum_<Graphs::Refusal>(module, "Refusal")
-      .value("THIS_CALL", Graphs::Refusal::ThisCall)
-      .value("TOO_MANY_SIZES", Graphs::Refusal::TooManySizes)
-      .value("TOO_MANY_MOVES", Graphs::Refusal::TooManyMoves)
-      .value("FAILED", Graphs::Refusal::Failed);
-  graphs.def(py::init<const Executable &>(), py::keep_alive<1, 2>());
-  graphs.def("run", [](Graphs &own, const py::list &arguments,
-                       const py::function &record) {
-    auto capture =
-        [&](const Graphs::Values &values) -> std::optional<Graphs::Capture> {
-      py::gil_scoped_acquire acquired;
-      py::object made = record(toObjects(values));
-      if (made.is_none())
-        return std::nullopt;
-      auto [replay, results] = made.cast<std::pair<py::object, py::list>>();
-      return Graphs::Capture{holdCallable(replay), toValues(results)};
-    };
-    std::variant<Graphs::Values, Graphs::Refusal> outcome = toValues(arguments);
-    callRuntime([&] { outcome = own.run(std::get<0>(outcome), capture); });
-    return outcome.index() ? py::cast(std::get<1>(outcome))
-                           : py::object(toObjects(std::get<0>(outcome)));
-  });
-}
 
 static void bindRuntime(py::module_ &module) {
   py::register_local_exception<NotApplicable>(module, "NotApplicable");
@@ -147,8 +75,7 @@ static void bindGuards(py::module_ &module) {
       .value("OBJECT", NodeKind::Object)
       .value("CLASS", NodeKind::Class)
       .value("NAMESPACE", NodeKind::Namespace)
-      .value("NUMBER", NodeKind::Number)
-      .value("ANYTHING", NodeKind::Anything);
+      .value("NUMBER", NodeKind::Number);
   py::class_<TensorCheck>(module, "TensorCheck")
       .def(py::init<const at::Tensor &, const Dims &, const Dims &, bool>())
       .def("loosen", &TensorCheck::loosen);

@@ -40,7 +40,7 @@ class Refusal:
     TOO_MANY_MOVES: Refusal
     FAILED: Refusal
 
-_Recorder = Callable[[list[Any]], tuple[Callable[[], None], list[Any]] | None]
+_Recorder = Callable[[Executable, list[Any]], tuple[Callable[[], None], list[Any]] | None]
 
 class Graphs:
     MAX_CAPTURES: int
@@ -60,7 +60,12 @@ class Program:
     file: ProgramFile
     def __init__(self, path: Path, device: device | None, maps: bool, /) -> None: ...
     def run(
-        self, inputs: dict[str, Tensor], entry: str, driver: Driver | None, /
+        self,
+        inputs: dict[str, Tensor],
+        entry: str,
+        driver: Driver | None,
+        record: _Recorder | None,
+        /,
     ) -> dict[str, Tensor]: ...
     def reset(self) -> None: ...
 
@@ -84,7 +89,6 @@ class NodeKind:
     CLASS: NodeKind
     NAMESPACE: NodeKind
     NUMBER: NodeKind
-    ANYTHING: NodeKind
 
 #: For each: its key, its literal, and the number of its node or LITERAL, ANY or ABSENT.
 _Entries = Sequence[tuple[object, object, int]]

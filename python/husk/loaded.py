@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,13 +14,14 @@ import torch
 from husk._base import schema
 from husk._base.internals import is_transformed
 from husk._base.native import native
+from husk._calling.graphs import Recorder, are_graphs_wanted
 from husk._calling.simulation import make_driver
 from husk._files.classes import Classes, shorten
 from husk._files.contents import ATTACHMENT, to_bytes
 from husk._files.decoding import Decoder
 from husk._files.encoding import ENTRY_KINDS, PLAIN, Encoder, list_entries, make_plain
 from husk._files.manifest import read_manifest, read_report
-from husk.errors import HuskError
+from husk.errors import HuskError, HuskWarning
 from husk.report import Report
 
 #: Libraries leave these on tensors. Any other attribute could have steered the trace.
@@ -32,6 +34,8 @@ class LoadedEntry:
     def __init__(self, program: native.Program, entry: schema.Entry, classes: Classes) -> None:
         self._program, self._entry, self._classes = program, entry, classes
         self._parameters = {own.name: json.loads(own.tree) for own in entry.parameters}
+        self._suits_graph = any(variant.suits_graph for variant in entry.variants)
+        self._recorder = Recorder(functools.partial(_warn_of_capture, entry.name))
         self._returns = json.loads(entry.returns)
         self._required = self._parameters.keys() - {i.name for i in entry.inputs if i.is_optional}
 
@@ -61,12 +65,24 @@ class LoadedEntry:
                 "under torch.no_grad()"
             )
         try:
-            outputs = self._program.run(inputs, self._entry.name, driver)
+            outputs = self._program.run(
+                inputs, self._entry.name, driver, self._choose_recorder(driver)
+            )
         except native.RolledBack as error:
             raise HuskError(f"an operator raised '{error}'") from None
         device = next((t.device for t in outputs.values() if not t.is_meta), torch.device("cpu"))
         decoder = Decoder(outputs, self._classes, device, allows_unknown=True)
         return decoder.decode(self._returns, "output")
+
+    def _choose_recorder(self, driver: native.Driver | None) -> Recorder | None:
+        may_capture = self._suits_graph and not driver and are_graphs_wanted()
+        return self._recorder if may_capture and self._recorder.is_ready else None
+
+
+def _warn_of_capture(entry: str, reason: str) -> None:
+    warnings.warn(
+        f"husk: {entry!r} runs without a CUDA graph, since {reason}", HuskWarning, stacklevel=2
+    )
 
 
 class LoadedProgram:

@@ -224,5 +224,6 @@ def _explain(
             report,
             packed_bytes=report.packed_bytes + own.packed_bytes,
             regions=report.regions + regions,
+            library_ops=report.library_ops + own.library_ops,
         )
     return report

@@ -41,6 +41,10 @@ class Report:
     specialized: str | None = None
     #: If it does: the modules and the weights whose calls beneath it are compiled on their own.
     regions: list[str] = dataclasses.field(default_factory=list)
+    #: The operators that a call leaves to libtorch, with repeats. Views don't count. For a saved
+    #: program they are those of each entry point's call with the smallest fixed sizes, such as one
+    #: token.
+    library_ops: list[str] = dataclasses.field(default_factory=list)
 
     def summary(self) -> str:
         if self.fallback and not self.regions:

@@ -7,7 +7,7 @@
 // RUN: husk-opt %s --husk-to-cuda=tuning=%t.json | FileCheck %s --check-prefix=TUNED
 // RUN: not husk-opt %s --husk-to-cuda=tuning=%t.absent 2>&1 | FileCheck %s --check-prefix=ABSENT
 
-// EARLIER-NOT: griddepcontrol
+// EARLIER-NOT: {{griddepcontrol|wgmma}}
 // TUNED: husk.kernel = "multiply16x5_f16_int4m8"
 // TUNED: husk.checked_call {{.*}} up to [50]
 // TUNED: husk.kernel = "multiply8x4_f16_table4
@@ -40,14 +40,14 @@ func.func @main(%x: !x, %batch: !batch, %bias: !bias, %q: !q) -> (!y, !y, !resul
   %w = husk.pack 0 @recipe(%q) as #int4 planes [] unfused @unfused : (!q) -> !w
 
   // Any number of rows takes every tier, and equal products share them.
-  // CHECK: husk.checked_call [[TIERS:.*]] up to [8, 16, 128] (%arg0, %[[W]]) else @unfused(%arg3)
+  // CHECK: husk.checked_call [[TIERS:.*]] up to [8, 16, 64, 128, 512] (%arg0, %[[W]]) else @unfused(%arg3)
   // CHECK: husk.checked_call [[TIERS]] up to
   %0 = husk.dequant_matmul %x, %w : (!x, !w) -> !y
   %1 = husk.dequant_matmul %x, %w : (!x, !w) -> !y
 
   // Six rows take one.
   // CHECK: %[[FLAT:.*]] = husk.op "aten::reshape"(%arg1,
-  // CHECK: %[[Y:.*]] = husk.checked_call [@[[SIX:[a-z_0-9]*]]] up to [] (%[[FLAT]], %{{.*}} bias %arg2) else @[[BIASED:[a-z_0-9]*]](
+  // CHECK: %[[Y:.*]] = husk.checked_call [@[[SIX:[a-z_0-9]*]]] up to [] (%[[FLAT]], %{{.*}}) with(%arg2) else @[[BIASED:[a-z_0-9]*]](
   // CHECK: husk.op "aten::_unsafe_view"(%[[Y]],
   %t = husk.pack 1 @recipe(%q) as #table planes [] unfused @unfused : (!q) -> !w
   %2 = husk.dequant_matmul %batch, %t bias %bias : (!batch, !w, !bias) -> !results
@@ -81,11 +81,16 @@ func.func @integers(%x: !bytes) -> !sums {
 // CHECK: "lop3.b32
 // CHECK-COUNT-16: nvvm.mma.sync
 // CHECK-NOT: nvvm.mma.sync
-// CHECK: gpu.func @reduce_f16(
-// CHECK-NOT: llvm.load
-// CHECK: nvvm.griddepcontrol wait
+// The last block to arrive adds the parts.
+// CHECK: "atom.acq_rel.gpu.global.inc.u32
+// CHECK: gpu.func @multiply128x2_f16_int4m8({{.*}}husk.specific
+// CHECK: "fence.proxy.async
+// CHECK-COUNT-2: wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16
 // CHECK: gpu.func @multiply8x4_f16_table4_g20_scale_f32(
 // CHECK: nvvm.prmt
+
+// CHECK: func.func private @multiply_tall(
+// CHECK-NEXT: husk.checked_call {{.*}} named "multiply128x2_f16_int4m8"
 
 // CHECK: func.func private @decode_and_multiply(
 // CHECK: husk.gpu_launch @gpu_kernels::@decode_f16_int4m8
@@ -94,8 +99,7 @@ func.func @integers(%x: !bytes) -> !sums {
 // Groups of 20 are padded, and so the input has to be.
 // CHECK: func.func private @[[SIX]](
 // CHECK: husk.gpu_launch @gpu_kernels::@prepare_f16_table4_g20
-// CHECK: husk.gpu_launch @gpu_kernels::@multiply8x4_f16_table4_g20
-// CHECK: husk.gpu_launch @gpu_kernels::@reduce_f16
+// CHECK: husk.gpu_launch @gpu_kernels::@multiply8x4_f16_table4_g20{{.*}} counts
 
 // CHECK: func.func private @[[BIASED]](
 // CHECK-NEXT: "example::product"

@@ -129,12 +129,12 @@ def rowwise(outputs, inputs, group):
 
 
 @contextlib.contextmanager
-def edited_ptx(pattern, replacement, count=0):
-    """Applies `re.sub` to the multiplying kernels of what is compiled meanwhile."""
+def edited_ptx(pattern, replacement, count=0, kind="multiply"):
+    """Applies `re.sub` to the kernels of a `kind`, of what is compiled meanwhile."""
     original, edits = builds.compile_program, []
 
     def edit(kernel):
-        if not kernel.name.startswith("multiply"):
+        if not kernel.name.startswith(kind):
             return kernel
         ptx, made = re.subn(pattern, replacement, kernel.ptx, count=count)
         edits.append(made)

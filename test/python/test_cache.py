@@ -132,7 +132,7 @@ def test_a_full_disk_leaves_nothing_behind(cache):
 
 def test_the_folder_is_not_listed_for_each_entry(tmp_path, monkeypatch):
     monkeypatch.setenv("HUSK_CACHE_DIR", str(tmp_path))
-    with mock.patch.object(cache, "_shrink", wraps=cache._shrink) as shrink:
+    with mock.patch.object(_cache, "_shrink", wraps=_cache._shrink) as shrink:
         for number in range(50):
             _cache.store(f"{number:064x}", b"program")
     assert (shrink.call_count, len(list(tmp_path.iterdir()))) == (1, 50)

@@ -11,6 +11,7 @@ from husk._simulator import SimulatedDriver
 from husk.testing import SimulationError, profile
 from support import (
     ANY_ROWS,
+    assert_close,
 )
 
 INT4 = range(-8, 8)
@@ -31,8 +32,8 @@ def export_coded(*args, **kwargs):
 def test_the_split_of_k_fills_the_chip_and_is_deterministic():
     _, program = export_coded((256, 2048), F16, INT4, 128, (F16, None, None))
     x = torch.randn(8, 2048, dtype=F16)
-    whole, (multiply, reduce) = profile(program, x)
-    assert (multiply.grid, reduce.kernel) == ((1, 2, 8), "reduce_f16")
+    whole, (multiply,) = profile(program, x)
+    assert multiply.grid == (1, 2, 8)
     # Blocks and threads run in another order, and the row has no neighbours.
     assert torch.equal(profile(program, x[:2])[0], whole[:2])
 
@@ -75,6 +76,41 @@ def test_a_decoded_weight_is_stored_in_whole_vectors():
     stores = [count for count in launch.counts if count.global_bytes_written]
     assert all(count.global_bytes_written == 16 * count.executed for count in stores)
     assert (launch.global_bytes_written, launch.bank_conflicts) == (130 * 256 * 2, 0)
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_80", "cuda:sm_90"])
+@pytest.mark.parametrize("rows", [128, 512])
+def test_a_weight_is_decoded_once_for_128_rows(rows, target):
+    model, x = (
+        Coded((128, 256), BF16, INT4, 128, (BF16, None, None)),
+        torch.randn(rows, 256, dtype=BF16),
+    )
+    program = husk.export(model, (x,), target=target)
+    result, (launch,) = profile(program, x)
+    assert_close(result, model(x))
+    assert launch.bank_conflicts == 0
+    # Each of these makes two weights.
+    decoded = 2 * sum(count.executed for count in launch.counts if count.opcode.startswith("lop3"))
+    assert 1 <= decoded / (128 * 256) <= rows / 128
+    assert any("wgmma" in count.opcode for count in launch.counts) == (target == "cuda:sm_90")
+
+
+def test_mma_takes_over_from_a_wrong_wgmma():
+    model, x = Coded((40, 128), F16, INT4, 128, (F16, None, None)), torch.randn(70, 128).half()
+    with edited_ptx(r", 1, 1, 1, 0;", ", 1, -1, 1, 0;", kind="multiply128"):
+        program = husk.export(model, (x,), target="cuda:sm_90")
+    with pytest.warns(husk.HuskWarning, match="the CUDA kernel multiply128.* differs"):
+        result, (launch,) = profile(program, x)
+    assert launch.kernel.startswith("multiply32")
+    assert_close(result, model(x))
+
+
+def test_a_missing_wait_for_wgmma_is_caught():
+    model, x = Coded((40, 384), F16, INT4, 128, (F16, None, None)), torch.randn(70, 384).half()
+    with edited_ptx(r"wgmma\.wait_group\S* 0;", "", kind="multiply128"):
+        program = husk.export(model, (x,), target="cuda:sm_90")
+    with pytest.raises(SimulationError, match="a wgmma is still reading"):
+        profile(program, x)
 
 
 def run_edited(pattern, replacement, count=0):

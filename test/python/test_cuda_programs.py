@@ -51,7 +51,9 @@ def test_a_llama_matches_eager(dtype):
     for length in (1, 7, 40):
         tokens = torch.randint(200, (1, length))
         logits, launches = profile(program, tokens)
-        assert sum(launch.kernel.startswith(("multiply", "decode")) for launch in launches) == 15
+        assert sum(launch.kernel.startswith(("multiply", "decode")) for launch in launches) == (
+            15 if length > 16 else 9
+        )
         # Both sides round after every op.
         assert error_in_norm(logits, predict(tokens)) <= 2 * BOUNDS[dtype]
 
@@ -116,7 +118,7 @@ def test_a_wrong_kernel_spoils_no_other():
     model = Coded((32, 128), F16, range(16), 32, (F16, None, None))
     with edited_ptx(r"shr\.u32(\s+%\w+, %\w+), 12;", r"shr.u32\1, 11;"):
         program = husk.export(model, (torch.ones(2, 128).half(),), None, ANY_ROWS, TARGET)
-    x = torch.randn(200, 128).half()
+    x = torch.randn(600, 128).half()
     with pytest.warns(husk.HuskWarning, match="differs"):
         assert_close(simulate(program, x[:4]), model(x[:4]))
     assert [launch.kernel[:6] for launch in profile(program, x)[1]] == ["decode"]
@@ -180,7 +182,8 @@ def test_the_oldest_gpu_decides(capabilities, gpu, refusal):
         mock.patch.object(torch.cuda, "is_available", lambda: True),
         mock.patch.object(torch.cuda, "get_device_capability", lambda d: capabilities[d.index]),
     ):
-        assert apply_devices(gpus, Options()) == (Options(gpu=gpu), refusal)
+        expected = Options(gpu=gpu, optimizes=not refusal)
+        assert apply_devices(gpus, Options()) == (expected, refusal)
 
 
 def test_an_old_gpu_gets_eager_results_and_a_warning():

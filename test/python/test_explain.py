@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import husk
+from support import quantized_linear
 
 
 @torch.library.custom_op("husk_test::hidden_product", mutates_args=())
@@ -85,3 +86,15 @@ def test_a_weight_that_its_module_packs_anew_is_put_back():
     assert husk.explain(model, torch.ones(1)).fallback
     assert model.codes.equal(before)
     assert not hasattr(model, "is_packed")
+
+
+def test_the_operators_that_are_left_to_libtorch(tmp_path):
+    layer, x = quantized_linear(), torch.randn(3, 256)
+
+    def function(x):
+        return layer(x).cumsum(0).T.cumsum(0)[1:].sin() + torch.arange(3)
+
+    expected = ["aten::cumsum", "aten::cumsum", "aten::sin", "aten::add.Tensor"]
+    assert husk.explain(function, x).library_ops == expected
+    husk.export(function, (x,)).save(tmp_path / "own.husk")
+    assert husk.load(tmp_path / "own.husk").report().library_ops == expected

@@ -1,16 +1,23 @@
 """`mode="reduce-overhead"`. A stand-in for a CUDA graph runs on what lies at fixed addresses."""
 
 import ctypes
+import functools
 from unittest import mock
 
 import pytest
 import torch
 
 import husk
+from decoders import WORDS, make_decoder
+from husk._base.native import native
 from husk._base.schema import CaptureObstacle
-from husk._calling import graphs
+from husk._calling import graphs, specialization
 from husk._driver.builds import Builds
+from husk._simulator import SimulatedDriver
+from husk.loaded import LoadedEntry
 from support import assert_close, quantized_linear
+
+RUN = native.Executable.run
 
 
 class Recorder:
@@ -51,9 +58,9 @@ def recorder(monkeypatch):
     """Lets programs on the CPU pass for those on a GPU."""
     initialize = graphs.Graphs.__init__
 
-    def accept(self, obstacle, give_up):
+    def accept(self, obstacle, *rest):
         is_for_cpu = obstacle is CaptureObstacle.LEAVES_GPU
-        initialize(self, CaptureObstacle.ABSENT if is_for_cpu else obstacle, give_up)
+        initialize(self, CaptureObstacle.ABSENT if is_for_cpu else obstacle, *rest)
 
     monkeypatch.setattr(graphs.Graphs, "__init__", accept)
     monkeypatch.setattr(Builds, "uses_gpu", True)
@@ -129,6 +136,46 @@ def test_a_capture_that_fails(recorder):
 def test_the_compiler_knows_what_can_be_captured(function, obstacle):
     program = husk.export(function, (torch.ones(3),), target="cuda:sm_80")
     assert program._example._builds.boundary.capture_obstacle.name == obstacle
+
+
+def deep(x):
+    for _ in range(8):
+        x = x.cumsum(0).sin()
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "setting", "replays"), [(deep, "", 3), (deep, "0", 0), (torch.nn.Tanh(), "", 0)]
+)
+def test_jit_captures_what_suits_a_graph(function, setting, replays, recorder, monkeypatch):
+    monkeypatch.setenv("HUSK_CUDA_GRAPHS", setting)
+    monkeypatch.setattr(specialization, "make_driver", lambda: None)
+    monkeypatch.setattr(
+        native.Executable, "run", functools.partialmethod(RUN, driver=SimulatedDriver(0))
+    )
+    with husk.testing.simulated_gpu():
+        fast = husk.jit(function)
+    assert all(torch.equal(fast(x), function(x)) for x in torch.randn(4, 5))
+    assert recorder.replays == replays
+
+
+def test_one_graph_serves_every_position_of_a_saved_decoder(recorder, monkeypatch, tmp_path):
+    model, append = make_decoder("llama", torch.float32)
+    ids = torch.randint(WORDS, (1, 5))
+    husk.export(append, (ids[:, :1].clone(),), target="cuda:sm_90").save(tmp_path / "own.husk")
+    loaded, expected = husk.load(tmp_path / "own.husk"), model(ids).logits
+    monkeypatch.setattr(LoadedEntry, "_choose_recorder", lambda self, _: self._recorder)
+    monkeypatch.setattr(
+        native.Executable, "run", functools.partialmethod(RUN, driver=SimulatedDriver(0))
+    )
+    for conversation in (1, 2):
+        for position in range(5):
+            assert_close(
+                husk.testing.simulate(loaded, ids[:, position : position + 1]),
+                expected[:, position],
+            )
+        assert (recorder.captures, recorder.replays) == (conversation, 4 * conversation)
+        loaded.reset()
 
 
 def test_the_cpu_needs_no_graph():

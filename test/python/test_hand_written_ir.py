@@ -173,7 +173,9 @@ class Gain(torch.nn.Module):
     [
         (lambda text: text, 3),
         (
-            lambda text: re.sub(r" *husk.guard @settings .*\n", "", text),
+            lambda text: re.sub(r" *husk.guard @settings .*\n", "", text).replace(
+                "@settings", "unit"
+            ),
             2,
         ),
         (lambda text: text.replace('= #husk.literal<"2">', "= unit"), 2),

@@ -25,7 +25,7 @@ SHAPE = 40, 1001
 
 
 def assemble(architecture, ptx):
-    assert re.search(rf"^\.target {architecture}$", ptx, re.MULTILINE)
+    (architecture,) = re.findall(rf"^\.target ({architecture}a?)$", ptx, re.MULTILINE)
     command = [PTXAS, "--verbose", f"-arch={architecture}", "-o", "/dev/null", "-"]
     return subprocess.run(command, input=ptx, capture_output=True, text=True, check=False)
 
@@ -40,14 +40,15 @@ def assert_no_spills(model, args, kinds, architectures=ARCHITECTURES):
     with ThreadPoolExecutor() as pool:
         for done in pool.map(assemble, *zip(*jobs, strict=True)):
             assert done.returncode == 0, done.stderr
-            assert NO_SPILLS in done.stderr
+            # It may also say that it has made wgmma wait.
+            assert NO_SPILLS in done.stderr and "Performance Loss" not in done.stderr
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_layouts(name):
     model = Coded(SHAPE, *LAYOUTS[name])
     args = torch.zeros(2, SHAPE[1], dtype=model.dtype), torch.zeros(2, dtype=torch.int64)
-    kinds = {"prepare", "multiply", "reduce", "decode", "rows"}
+    kinds = {"prepare", "multiply", "decode", "rows"}
     # ptxas is slow, so most layouts take turns with the architectures.
     takes_all = "int4m8" in name or os.environ.get("HUSK_ALL_ARCHITECTURES")
     turn = ARCHITECTURES[list(LAYOUTS).index(name) % len(ARCHITECTURES)]
@@ -70,7 +71,7 @@ def test_transposed_products(name):
 def test_integer_products():
     codes = torch.randint(-128, 128, SHAPE, dtype=torch.int8)
     args = (torch.zeros(2, SHAPE[1], dtype=torch.int8),)
-    kinds = {"prepare", "gather", "multiply", "reduce", "decode"}
+    kinds = {"prepare", "gather", "multiply", "decode"}
     assert_no_spills(lambda x: torch._int_mm(x, codes.T), args, kinds)
 
 

@@ -24,8 +24,10 @@ UNVERIFIED = [
 
 def parse_fragment(text):
     """Puts it into a function, whose arguments have the types that the parser asks for."""
-    defined = re.findall(r"(%\w+)(?=:)|^ *(%\w+) = ", text, re.M)
-    types = dict.fromkeys(set(re.findall(r"%\w+", text)) - {a or b for a, b in defined}, "none")
+    defined = " ".join(re.findall(r"%\w+(?=:)|^ *%[%\w, ]+ = ", text, re.M))
+    types = dict.fromkeys(
+        set(re.findall(r"%\w+", text)) - set(re.findall(r"%\w+", defined)), "none"
+    )
     for _ in range(len(types) + 1):
         arguments = ", ".join(f"{name}: {own}" for name, own in types.items())
         done = husk_opt(f"func.func @f({arguments}) {{\n{text}}}", *UNVERIFIED)

@@ -243,7 +243,7 @@ TINY = ".entry k(.param .u32 n) {{\n.reg .b32 %r<2>;\n{}\n}}"
 @pytest.mark.parametrize(
     ("body", "arguments", "message"),
     [
-        ("wgmma.fence.sync.aligned;", (1, 1, 0, 1), r"line 3 \(wgmma.*does not know this instr"),
+        ("brkpt;", (1, 1, 0, 1), r"line 3 \(brkpt.*does not know this instr"),
         ("add.cc.u32 %r0, %r0, 1;", (1, 1, 0, 1), "does not know the modifier .cc"),
         ("mov.b32 %r2, 1;", (1, 1, 0, 1), "'%r2' is not declared"),
         ("ret", (1, 1, 0, 1), "line 4: "),

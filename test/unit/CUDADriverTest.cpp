@@ -79,7 +79,8 @@ void *lookUp(const char *name) {
     {"cuFuncSetAttribute", erase(+[](void *, int which, int value) {
        return note("allow", c10::str(" ", which, " ", value)); })},
     {"cuLaunchKernelEx", erase(launch)},
-    {"cuStreamIsCapturing", erase(+[](void *, int *status) { *status = 1; return 0; })},
+    {"cuStreamGetCaptureInfo_v2", erase(+[](void *, int *status, uint64_t *id, void *, void *, void *) {
+       *status = 1; *id = 7; return 0; })},
     {"aoti_torch_get_current_cuda_stream", erase(+[](int32_t, void **stream) {
        *stream = &machine.stream; return 0; })}};
   // clang-format on
@@ -120,7 +121,16 @@ TEST_F(CUDADriverTest, LoadsOnceAndLaunchesOnTheCurrentStream) {
            "launch function 5x3x4 128 60000 on stream in context0 with 6=1"}));
   EXPECT_EQ(machine.integer, -7);
   EXPECT_EQ(machine.pointer, buffer.data());
-  EXPECT_TRUE(CUDADriver(lookUp).isCapturing(c10::Device("cuda:0")));
+  EXPECT_EQ(CUDADriver(lookUp).getCurrentStream(c10::Device("cuda:0")).capture,
+            7U);
+}
+
+TEST_F(CUDADriverTest, RefusesAKernelForOneOlderArchitecture) {
+  const GPUKernel &kernel = GPUKernel::intern(
+      {.name = "k", .ptx = "text", .capability = 89, .isSpecific = true});
+  EXPECT_THROW(
+      CUDADriver(lookUp).launch({kernel, c10::Device("cuda:0"), {1, 1, 1}, {}}),
+      ForeignKernel);
 }
 
 TEST_F(CUDADriverTest, NamesAnUnsuitableDevice) {
@@ -140,9 +150,8 @@ TEST_F(CUDADriverTest, NamesTheCallThatFails) {
 }
 
 TEST_F(CUDADriverTest, NamesWhatIsMissing) {
-  machine.missing = "cuStreamIsCapturing";
-  EXPECT_EQ(run("cuda:0"),
-            "the CUDA driver lacks cuStreamIsCapturing; update it");
+  machine.missing = "cuLaunchKernelEx";
+  EXPECT_EQ(run("cuda:0"), "the CUDA driver lacks cuLaunchKernelEx; update it");
   machine.missing = "aoti_torch_get_current_cuda_stream";
   EXPECT_NE(run("cuda:0").find("built without CUDA"), std::string::npos);
 }

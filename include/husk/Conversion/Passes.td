@@ -29,7 +29,7 @@ def ConvertHuskToCPUPass : Pass<"husk-to-cpu", "::mlir::ModuleOp"> {
 }
 
 def ConvertHuskToCUDAPass : Pass<"husk-to-cuda", "::mlir::ModuleOp"> {
-  let summary = "Generate CUDA kernels for the packed weights that are on a GPU";
+  let summary = "Generate CUDA kernels for the fused ops that are on a GPU";
   let description = [{
     Each product or lookup whose weight has a layout becomes a
     `husk.checked_call`. It has a function for each range of rows that the input
@@ -39,6 +39,10 @@ def ConvertHuskToCUDAPass : Pass<"husk-to-cuda", "::mlir::ModuleOp"> {
     dialects. Sizes are arguments, so all products of one layout, dtype and
     schedule share them. A schedule comes from the table for the architecture if
     that lists the weight, and otherwise from heuristics.
+
+    Each `husk.group`, each other map, and attention for up to 8 queries also become a
+    `husk.checked_call`, of one kernel. It is checked against the same ops one by one,
+    with PyTorch's operators in the place of maps and of attention.
 
     Each `aten::_int_mm` on a GPU becomes `husk::int_mm`, which takes any sizes.
 

@@ -7,6 +7,7 @@
 #include <c10/core/Device.h>
 
 #include <array>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -18,6 +19,11 @@ namespace husk::runtime {
 /// failed.
 struct DeviceError : std::runtime_error {
   using std::runtime_error::runtime_error;
+};
+
+/// The kernel is for one architecture alone, and the GPU has another.
+struct ForeignKernel : DeviceError {
+  using DeviceError::DeviceError;
 };
 
 /// Equal kernels are one object, which lives as long as the process. So a
@@ -34,6 +40,8 @@ struct GPUKernel {
   /// Whether it waits by itself for the kernels before it, and until then reads
   /// only packed weights.
   bool awaits = false;
+  /// Whether it runs on GPUs of exactly that capability.
+  bool isSpecific = false;
 };
 
 struct GPULaunch {
@@ -47,6 +55,8 @@ struct GPULaunch {
   bool isCheck = false;
   /// Whether it may start before the kernels before it have ended.
   bool startsEarly = false;
+  /// The positions of the arguments that it may read until then.
+  std::span<const uint32_t> settled = {};
 };
 
 /// Every method throws a `DeviceError` if it fails.
@@ -60,8 +70,12 @@ public:
   virtual bool isSimulated() const = 0;
   /// Starts a kernel on PyTorch's current stream for its device.
   virtual void launch(const GPULaunch &launch) = 0;
-  /// Whether that stream is being captured in a graph.
-  virtual bool isCapturing(c10::Device device) = 0;
+  /// That stream, and the number of the graph that it is being captured in.
+  struct Stream {
+    const void *handle = nullptr;
+    std::optional<uint64_t> capture;
+  };
+  virtual Stream getCurrentStream(c10::Device device) = 0;
 };
 
 } // namespace husk::runtime

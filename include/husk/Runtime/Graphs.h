@@ -27,7 +27,8 @@ public:
   };
   /// Captures `Executable::record` of these arguments, or gives nothing.
   /// libtorch has the means for that only in its CUDA build.
-  using Recorder = std::function<std::optional<Capture>(const Values &)>;
+  using Recorder =
+      std::function<std::optional<Capture>(const Executable &, const Values &)>;
 
   /// Why the caller must run the program itself.
   enum class Refusal : uint8_t { ThisCall, TooManySizes, TooManyMoves, Failed };

@@ -5,6 +5,7 @@
 #define HUSK_RUNTIME_PROGRAM_H
 
 #include "husk/Runtime/Driver.h"
+#include "husk/Runtime/Graphs.h"
 #include "husk/Runtime/TensorFile.h"
 
 #include <memory>
@@ -87,9 +88,11 @@ public:
   getAutocast(const std::string &entry = "") const;
 
   /// An output that is a number comes as a tensor with no dimensions. CUDA
-  /// kernels go to `driver`, or if that is null to NVIDIA's.
+  /// kernels go to `driver`, or if that is null to NVIDIA's. With `record`, a
+  /// call that suits a CUDA graph is replayed as one from its second time on.
   NamedTensors run(const NamedTensors &inputs, const std::string &entry = "",
-                   Driver *driver = nullptr);
+                   Driver *driver = nullptr,
+                   const Graphs::Recorder &record = {});
   /// Gives the state, such as a cache of keys, the values that were saved.
   void reset();
 

@@ -26,7 +26,7 @@ public:
 
   bool isSimulated() const override { return true; }
   void launch(const GPULaunch &launch) override;
-  bool isCapturing(c10::Device device) override { return false; }
+  Stream getCurrentStream(c10::Device device) override { return {}; }
 
   /// The launches so far, less those of checks.
   std::vector<Record> records;

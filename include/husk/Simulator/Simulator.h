@@ -30,6 +30,8 @@ struct Launch {
   /// The size of the `.extern .shared` array.
   size_t sharedBytes = 0;
   std::vector<Argument> arguments;
+  /// The positions of those that it may read before any `griddepcontrol.wait`.
+  std::vector<uint32_t> settled = {};
   /// Decides the order in which blocks and threads run.
   uint64_t seed = 0;
   /// A thread that runs more instructions is taken never to end.

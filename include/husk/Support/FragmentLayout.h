@@ -95,6 +95,11 @@ struct FragmentLayout : PackedLayout {
   constexpr bool hasSources() const {
     return hasOrder || getPaddedGroup() != group;
   }
+  /// Whether a kernel can copy the rows of an input as they are.
+  constexpr bool takesInputAsItIs(int64_t columns, int64_t elementBytes) const {
+    return !hasSources() && !hasFactors && elementBytes > 1 &&
+           columns * elementBytes % kVectorBytes == 0;
+  }
   /// Where a column of `MeasuredWeight::codes` is stored.
   constexpr int64_t getStoredColumn(int64_t column) const {
     return group ? column / group * getPaddedGroup() + column % group : column;

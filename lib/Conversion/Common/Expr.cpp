@@ -147,6 +147,12 @@ Expr ExprBuilder::splat(Expr scalar, int64_t lanes) {
                                    scalar);
 }
 
+Expr ExprBuilder::round(Expr floats) {
+  // The last bit of such a sum is worth 1.
+  Expr magic = floats.like(0x1.8p23);
+  return (floats + magic).bitcast(getI32Type()) - magic.bitcast(getI32Type());
+}
+
 Expr ExprBuilder::join(ArrayRef<Expr> scalars) {
   return emit<vector::FromElementsOp>(
       VectorType::get(std::ssize(scalars), scalars.front().getType()),

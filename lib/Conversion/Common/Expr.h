@@ -72,6 +72,9 @@ using Exprs = llvm::SmallVector<Expr>;
 class ExprBuilder : public mlir::ImplicitLocOpBuilder {
 public:
   using ImplicitLocOpBuilder::ImplicitLocOpBuilder;
+  ExprBuilder(const ExprBuilder &) = delete;
+  ExprBuilder &operator=(const ExprBuilder &) = delete;
+  virtual ~ExprBuilder() = default;
 
   Expr wrap(mlir::Value value) { return {*this, value}; }
   template <typename Op, typename... Args>
@@ -87,6 +90,8 @@ public:
   /// `a * b + c`, for floats.
   Expr fma(Expr a, Expr b, Expr c);
   Expr splat(Expr scalar, int64_t lanes);
+  /// Rounds floats of at most 2^22 to the nearest i32.
+  virtual Expr round(Expr floats);
   /// The vector of `scalars`.
   Expr join(llvm::ArrayRef<Expr> scalars);
 

@@ -2,7 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Common/Lowering.h"
-#include "husk/Dialect/Husk/IR/TorchBuilder.h"
+#include "husk/Dialect/Husk/Analysis/RowOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 
 using namespace mlir;
@@ -51,6 +51,40 @@ Value husk::materializeSize(ImplicitLocOpBuilder &builder, int64_t size,
   if (ShapedType::isDynamic(size))
     return ExtentOp::create(builder, builder.getI64Type(), tensor, dim);
   return arith::ConstantIntOp::create(builder, size, 64);
+}
+
+Allocation husk::allocate(TorchBuilder &b, husk::TensorType type,
+                          function_ref<Value(int64_t)> getSize) {
+  SmallVector<int64_t> shape, inverse(type.getRank());
+  SmallVector<Value> dynamicSizes;
+  for (int64_t dim : findDimOrder(type).value_or(SmallVector<int64_t>())) {
+    inverse[dim] = std::ssize(shape);
+    shape.push_back(type.getShape()[dim]);
+    if (ShapedType::isDynamic(shape.back()))
+      dynamicSizes.push_back(getSize(dim));
+  }
+  TensorValue dense = AllocOp::create(
+      b, type.getDense(shape, type.getElementType()), dynamicSizes);
+  if (type.isContiguous())
+    return {dense, dense};
+  return {b.call(aten::Permute, {dense, b.getI64ArrayAttr(inverse)}, type,
+                 /*isView=*/true),
+          dense};
+}
+
+Allocation husk::allocateResult(TorchBuilder &b, MapOp op, ValueRange inputs) {
+  // The greatest among the views that are broadcast along the dimension.
+  return allocate(b, op.getType(), [&](int64_t dim) {
+    Value greatest = arith::ConstantIntOp::create(b, 0, 64);
+    for (auto [number, input] : llvm::enumerate(inputs)) {
+      ArrayRef<int64_t> shape = op.getView(number).getShape();
+      int64_t own = dim + std::ssize(shape) - op.getType().getRank();
+      if (own >= 0 && shape[own] != 1)
+        greatest = b.createOrFold<arith::MaxSIOp>(
+            greatest, materializeSize(b, shape[own], input, own));
+    }
+    return greatest;
+  });
 }
 
 Value husk::multiplySizes(ImplicitLocOpBuilder &builder, ValueRange sizes) {

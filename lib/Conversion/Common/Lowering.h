@@ -4,8 +4,7 @@
 #ifndef HUSK_LIB_CONVERSION_COMMON_LOWERING_H
 #define HUSK_LIB_CONVERSION_COMMON_LOWERING_H
 
-#include "husk/Dialect/Husk/IR/HuskOps.h"
-#include "mlir/IR/Builders.h"
+#include "husk/Dialect/Husk/IR/TorchBuilder.h"
 
 namespace husk {
 
@@ -41,6 +40,18 @@ void replaceByCall(AttentionOp op, llvm::StringRef schema);
 /// `size` as an i64. If it is dynamic, dimension `dim` of `tensor` has it.
 mlir::Value materializeSize(mlir::ImplicitLocOpBuilder &builder, int64_t size,
                             mlir::Value tensor, int64_t dim);
+
+/// A tensor without gaps, and the same memory as a contiguous one.
+struct Allocation {
+  TensorValue view, storage;
+};
+
+/// `type` must have an order of dimensions. `getSize` gives its dynamic sizes.
+Allocation allocate(TorchBuilder &b, TensorType type,
+                    llvm::function_ref<mlir::Value(int64_t)> getSize);
+
+/// The result of `op`, for which `inputs` stand in the place of its own.
+Allocation allocateResult(TorchBuilder &b, MapOp op, mlir::ValueRange inputs);
 
 /// The product of `sizes`, which are i64.
 mlir::Value multiplySizes(mlir::ImplicitLocOpBuilder &builder,

@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Common/MapGenerator.h"
+#include "Common/Functions.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -104,11 +105,7 @@ Expr RowGenerator::makeConstant(arith::ConstantOp op, int64_t lanes) {
 }
 
 Expr RowGenerator::compute(Operation *op, Piece piece) {
-  using enum MapTarget::Function;
   auto getOperand = [&] { return evaluate(op->getOperand(0), piece); };
-  auto call = [&](MapTarget::Function function) {
-    return target.compute(function, getOperand());
-  };
   return llvm::TypeSwitch<Operation *, Expr>(op)
       .Case(
           [&](arith::ConstantOp own) { return makeConstant(own, piece.lanes); })
@@ -131,10 +128,10 @@ Expr RowGenerator::compute(Operation *op, Piece piece) {
         return (getOperand().bitcast(b.getI32Type()) & INT32_MAX)
             .bitcast(b.getF32Type());
       })
-      .Case([&](math::SqrtOp) { return call(Sqrt); })
-      .Case([&](math::ExpOp) { return call(Exp); })
-      .Case([&](math::TanhOp) { return call(Tanh); })
-      .Case([&](math::ErfcOp) { return call(Erfc); })
+      .Case([&](math::SqrtOp) { return computeSqrt(b, getOperand()); })
+      .Case([&](math::ExpOp) { return computeExp(b, getOperand()); })
+      .Case([&](math::TanhOp) { return computeTanh(b, getOperand()); })
+      .Case([&](math::ErfcOp) { return computeErfc(b, getOperand()); })
       .Default([&](Operation *) {
         // The arith dialect takes a piece as it takes a row.
         auto operands = llvm::map_to_vector(op->getOperands(), [&](Value row) {

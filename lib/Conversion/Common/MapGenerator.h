@@ -20,7 +20,6 @@ public:
     int64_t lanes;
   };
   using Visitor = llvm::function_ref<Exprs(Piece, Exprs)>;
-  enum class Function : uint8_t { Sqrt, Exp, Tanh, Erfc };
   enum class Reduction : uint8_t { Sum, Maximum };
 
   virtual ~MapTarget() = default;
@@ -40,7 +39,6 @@ public:
   /// From elements of `type` to f32, and back.
   virtual Expr widen(Expr stored, mlir::Type type) = 0;
   virtual Expr narrow(Expr floats, mlir::Type type) = 0;
-  virtual Expr compute(Function function, Expr floats) = 0;
 };
 
 /// Computes and stores one row of `op`. Each reduction is a pass over the row,

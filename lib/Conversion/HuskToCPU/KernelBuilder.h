@@ -29,8 +29,7 @@ public:
   Expr index(int64_t value);
   Expr words(llvm::ArrayRef<int32_t> values);
 
-  /// Rounds floats of at most 2^22 to the nearest i32.
-  Expr round(Expr floats);
+  Expr round(Expr floats) override;
   Expr callIntrinsic(llvm::StringRef name, mlir::Type result,
                      mlir::ValueRange operands);
 

@@ -4,7 +4,6 @@
 #include "Common/Lowering.h"
 #include "Kernels.h"
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
-#include "mlir/IR/Matchers.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
@@ -20,20 +19,10 @@ static SmallVector<int64_t> getMaskRows(TensorValue mask) {
   return rows;
 }
 
-/// Nothing if it is known only at run time.
-static std::optional<double> getScale(AttentionOp op) {
-  APFloat given(0.0);
-  if (!op.getScale())
-    return 1 / std::sqrt(getShape(op.getQuery())[Width]);
-  if (matchPattern(op.getScale(), m_ConstantFloat(&given)))
-    return given.convertToDouble();
-  return std::nullopt;
-}
-
 bool husk::hasAttentionKernel(AttentionOp op, const VectorUnit &unit) {
   constexpr int64_t kMaxWidth = 256;
   husk::TensorType type = op.getType(), keys = op.getKeys().getType();
-  if (!getScale(op) || !type.hasStaticShape() || !type.isContiguous() ||
+  if (!op.findFixedScale() || !type.hasStaticShape() || !type.isContiguous() ||
       type.getDevice() != "cpu" || !isActivationType(type.getElementType()) ||
       !keys.isContiguous() || op.getValues().getType() != keys ||
       getShape(op.getQuery()) != type.getShape())
@@ -79,7 +68,7 @@ void husk::lowerAttention(AttentionOp op, ModuleOp kernels,
         size == 1
             ? 0
             : llvm::product_of(llvm::drop_begin(rows, dim + 1), int64_t(1))));
-  auto factor = static_cast<float>(getScale(op).value_or(1));
+  auto factor = static_cast<float>(op.findFixedScale().value_or(1));
   scalars.push_back(constant(llvm::bit_cast<int32_t>(factor)));
 
   Value result = AllocOp::create(b, type, ValueRange());

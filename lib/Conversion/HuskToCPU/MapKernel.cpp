@@ -48,11 +48,6 @@ public:
   Expr narrow(Expr floats, Type type) override {
     return b.narrow(floats, type);
   }
-  Expr compute(Function function, Expr floats) override {
-    constexpr std::array kFunctions = {computeSqrt, computeExp, computeTanh,
-                                       computeErfc};
-    return kFunctions[static_cast<size_t>(function)](b, floats);
-  }
 
 private:
   KernelBuilder &b;

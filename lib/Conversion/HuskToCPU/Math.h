@@ -5,15 +5,12 @@
 #ifndef HUSK_LIB_CONVERSION_HUSKTOCPU_MATH_H
 #define HUSK_LIB_CONVERSION_HUSKTOCPU_MATH_H
 
+#include "Common/Functions.h"
 #include "KernelBuilder.h"
 #include "husk/Dialect/Husk/IR/HuskOps.h"
 
 namespace husk {
 
-Expr computeExp(KernelBuilder &b, Expr x);
-Expr computeTanh(KernelBuilder &b, Expr x);
-Expr computeErfc(KernelBuilder &b, Expr x);
-Expr computeSqrt(KernelBuilder &b, Expr x);
 Expr computeActivation(KernelBuilder &b, Activation activation, Expr x);
 /// The greatest of a number of lanes that is a power of two, as a scalar.
 Expr findGreatestLane(Expr x);

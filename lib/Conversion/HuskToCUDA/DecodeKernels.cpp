@@ -14,7 +14,6 @@ using Layout = FragmentLayout;
 /// that it can store whole vectors beside those of its neighbours.
 void generateDecodeKernel(gpu::GPUModuleOp module, StringRef name,
                           const KernelSpec &spec) {
-  constexpr int64_t kBlockRows = kWarps * Layout::kStripRows;
   DeviceBuilder b(module, name, {"outputs", "tiles"}, {"weight", "dense"});
   Expr outputs = b.argument("outputs"), tiles = b.argument("tiles");
   Weight weight(b, spec.layout, b.argument("weight"), tiles);

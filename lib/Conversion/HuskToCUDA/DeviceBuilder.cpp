@@ -5,20 +5,21 @@
 #include "husk/Dialect/Husk/IR/HuskOps.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
+#include <numbers>
+
 using namespace mlir;
 using namespace husk;
 
 static constexpr unsigned kGlobalSpace = 1, kSharedSpace = 3;
-static constexpr int64_t kCopyBytes = 16, kWarpSize = 32;
 
 DeviceBuilder::DeviceBuilder(gpu::GPUModuleOp module, StringRef name,
-                             ArrayRef<StringRef> scalars,
-                             ArrayRef<StringRef> buffers)
+                             ArrayRef<std::string> scalars,
+                             ArrayRef<std::string> buffers)
     : ExprBuilder(module.getLoc(), module.getBody(), module.getBody()->end()) {
   SmallVector<Type> types(scalars.size(), getI32Type());
   types.append(buffers.size(), getType<LLVM::LLVMPointerType>(kGlobalSpace));
   function = gpu::GPUFuncOp::create(*this, name, getFunctionType(types, {}));
-  for (StringRef own : llvm::concat<const StringRef>(scalars, buffers))
+  for (StringRef own : llvm::concat<const std::string>(scalars, buffers))
     nameArgument(function.front(), own);
   function->setAttr(gpu::GPUDialect::getKernelFuncAttrName(), getUnitAttr());
   function.setKnownBlockSize(ArrayRef<int32_t>{kThreads, 1, 1});
@@ -47,7 +48,7 @@ Expr DeviceBuilder::getNumBlocks(gpu::Dimension axis) {
 Expr DeviceBuilder::allocateShared(int64_t bytes) {
   // An array without a size is the one that the launch gives a size.
   constexpr StringLiteral kName = "shared_memory";
-  constexpr int64_t kBankRowBytes = 128;
+  constexpr int64_t kAlignment = 1024;
   auto module = function->getParentOfType<gpu::GPUModuleOp>();
   auto global = module.lookupSymbol<LLVM::GlobalOp>(kName);
   if (!global) {
@@ -56,8 +57,10 @@ Expr DeviceBuilder::allocateShared(int64_t bytes) {
     global =
         LLVM::GlobalOp::create(*this, LLVM::LLVMArrayType::get(getI8Type(), 0),
                                /*isConstant=*/false, LLVM::Linkage::External,
-                               kName, Attribute(), kBankRowBytes, kSharedSpace);
+                               kName, Attribute(), kAlignment, kSharedSpace);
   }
+  if (auto earlier = function->getAttrOfType<IntegerAttr>(kSharedBytesAttr))
+    bytes = std::max(bytes, earlier.getInt());
   function->setAttr(kSharedBytesAttr, getI64IntegerAttr(bytes));
   return wrap(LLVM::AddressOfOp::create(*this, global));
 }
@@ -76,6 +79,28 @@ void DeviceBuilder::releaseLaterKernels() {
                                  NVVM::GridDepActionKind::launch_dependents);
 }
 
+void DeviceBuilder::makeSpecific() {
+  function->setAttr(kSpecificAttr, getUnitAttr());
+}
+
+Expr DeviceBuilder::isLastToArrive(Expr counter, Expr blocks, Expr flag) {
+  // Through the barriers, one thread releases and acquires for all.
+  synchronize();
+  when(getThread() < 1, [&] {
+    Exprs before = assemble("atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;",
+                            "=r,l,r", getI32Type(), {counter, blocks + -1});
+    store(before[0], flag);
+  });
+  synchronize();
+  return blocks + -2 < load(flag, getI32Type());
+}
+
+void DeviceBuilder::trapUnless(Expr condition) {
+  branch(
+      condition, [] { return Exprs(); },
+      [&] { return assemble("trap;", "", {}, {}); });
+}
+
 Expr DeviceBuilder::at(Expr pointer, Expr bytes) {
   return emit<LLVM::GEPOp>(pointer.getType(), getI8Type(), Value(pointer),
                            ValueRange{bytes});
@@ -86,17 +111,25 @@ Expr DeviceBuilder::at(Expr pointer, Expr count, Expr bytes) {
 }
 
 Expr DeviceBuilder::load(Expr pointer, Type type) {
-  return wrap(LLVM::LoadOp::create(*this, type, pointer, getBytes(type)));
+  return loadAligned(pointer, type, getBytes(type));
 }
 
 void DeviceBuilder::store(Expr value, Expr pointer) {
-  LLVM::StoreOp::create(*this, value, pointer, getBytes(value.getType()));
+  storeAligned(value, pointer, getBytes(value.getType()));
+}
+
+Expr DeviceBuilder::loadAligned(Expr pointer, Type type, int64_t alignment) {
+  return wrap(LLVM::LoadOp::create(*this, type, pointer, alignment));
+}
+
+void DeviceBuilder::storeAligned(Expr value, Expr pointer, int64_t alignment) {
+  LLVM::StoreOp::create(*this, value, pointer, alignment);
 }
 
 void DeviceBuilder::copyAsync(Expr to, Expr from, Expr isInside) {
   Value size =
-      isInside ? select(isInside, integer(kCopyBytes), integer(0)) : Value();
-  NVVM::CpAsyncOp::create(*this, to, from, kCopyBytes,
+      isInside ? select(isInside, integer(kVectorBytes), integer(0)) : Value();
+  NVVM::CpAsyncOp::create(*this, to, from, kVectorBytes,
                           NVVM::LoadCacheModifierKind::CG, size);
 }
 
@@ -151,10 +184,46 @@ Exprs DeviceBuilder::multiplyMatrices(Type type, ArrayRef<Expr> a,
                  std::array{NVVM::MMALayout::row, NVVM::MMALayout::col}));
 }
 
-Expr DeviceBuilder::exchange(Expr value, int64_t distance) {
-  return wrap(gpu::ShuffleOp::create(*this, value, distance, kWarpSize,
-                                     gpu::ShuffleMode::XOR)
-                  .getShuffleResult());
+Expr DeviceBuilder::exchange(Expr value, int64_t distance, Expr members) {
+  return emit<NVVM::ShflOp>(value.getType(), members, value, integer(distance),
+                            integer(kWarpSize - 1), NVVM::ShflKind::bfly,
+                            UnitAttr());
+}
+
+void DeviceBuilder::synchronizeLanes(Expr members) {
+  NVVM::SyncWarpOp::create(*this, Value(members));
+}
+
+Expr DeviceBuilder::ballot(Expr condition) {
+  return emit<NVVM::VoteSyncOp>(getI32Type(), integer(-1), condition,
+                                NVVM::VoteSyncKind::ballot);
+}
+
+Expr DeviceBuilder::decay(Expr x) {
+  return assemble("ex2.approx.ftz.f32 $0, $1;", "=f,f", getF32Type(),
+                  {x * real(std::numbers::log2e)}, /*isPure=*/true)[0];
+}
+
+Exprs DeviceBuilder::assemble(StringRef text, StringRef constraints,
+                              TypeRange results, ArrayRef<Expr> operands,
+                              bool isPure) {
+  SmallVector<Type> types(results);
+  if (types.size() > 1)
+    types = {LLVM::LLVMStructType::getLiteral(getContext(), types)};
+  std::string all = constraints.str();
+  if (!isPure)
+    all += all.empty() ? "~{memory}" : ",~{memory}";
+  auto op = LLVM::InlineAsmOp::create(
+      *this, types, llvm::to_vector_of<Value>(operands), text, all,
+      /*has_side_effects=*/!isPure,
+      /*is_align_stack=*/false, LLVM::TailCallKind::None,
+      LLVM::AsmDialectAttr(), ArrayAttr());
+  return llvm::map_to_vector(
+      llvm::seq(std::ssize(results)), [&](int64_t position) {
+        return results.size() == 1
+                   ? wrap(op.getRes())
+                   : emit<LLVM::ExtractValueOp>(op.getRes(), position);
+      });
 }
 
 Expr DeviceBuilder::maskInto(Expr word, uint32_t mask, Expr rest, bool flips) {
@@ -162,13 +231,9 @@ Expr DeviceBuilder::maskInto(Expr word, uint32_t mask, Expr rest, bool flips) {
   // an `or` with constants. The last number is the truth table.
   StringRef text = flips ? "lop3.b32 $0, $1, $2, $3, 0x6A;"
                          : "lop3.b32 $0, $1, $2, $3, 0xEA;";
-  return wrap(LLVM::InlineAsmOp::create(
-                  *this, getI32Type(),
-                  ValueRange{word, integer(static_cast<int32_t>(mask)), rest},
-                  text, "=r,r,n,r", /*has_side_effects=*/false,
-                  /*is_align_stack=*/false, LLVM::TailCallKind::None,
-                  LLVM::AsmDialectAttr(), ArrayAttr())
-                  .getRes());
+  return assemble(text, "=r,r,n,r", getI32Type(),
+                  {word, integer(static_cast<int32_t>(mask)), rest},
+                  /*isPure=*/true)[0];
 }
 
 Expr DeviceBuilder::permute(Expr low, Expr high, Expr selector) {

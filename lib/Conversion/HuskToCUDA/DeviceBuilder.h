@@ -9,17 +9,20 @@
 
 namespace husk {
 
+/// From this architecture on, a kernel can start while the one before it ends.
+inline constexpr int kFirstToOverlap = 90;
+
 /// Builds the body of one kernel, in the form that `husk.gpu_launch` calls.
 /// Sizes and offsets are i32, which a GPU computes in one instruction.
 class DeviceBuilder : public ExprBuilder {
 public:
-  static constexpr int64_t kThreads = 128;
+  static constexpr int64_t kThreads = 128, kWarpSize = 32, kVectorBytes = 16;
 
   /// Adds to `module` a kernel of the integers `scalars`, and then of
   /// `buffers`, which are pointers to global memory.
   DeviceBuilder(mlir::gpu::GPUModuleOp module, llvm::StringRef name,
-                llvm::ArrayRef<llvm::StringRef> scalars,
-                llvm::ArrayRef<llvm::StringRef> buffers);
+                llvm::ArrayRef<std::string> scalars,
+                llvm::ArrayRef<std::string> buffers);
 
   Expr integer(int64_t value) {
     return constant(getI32Type(), static_cast<double>(value));
@@ -28,7 +31,8 @@ public:
   Expr getThread();
   Expr getBlock(mlir::gpu::Dimension axis);
   Expr getNumBlocks(mlir::gpu::Dimension axis);
-  /// The start of the block's `bytes` of shared memory.
+  /// The start of the block's shared memory, at a multiple of 1024. It has the
+  /// most `bytes` that have been asked for.
   Expr allocateShared(int64_t bytes);
   /// Keeps the registers few enough for `count` blocks on a multiprocessor.
   void setResidentBlocks(int64_t count);
@@ -39,6 +43,21 @@ public:
   void awaitEarlierKernels();
   /// Lets such a kernel start once all blocks of this one have got here.
   void releaseLaterKernels();
+
+  /// Both, for a kernel that has nothing to do before.
+  void followEarlierKernels() {
+    releaseLaterKernels();
+    awaitEarlierKernels();
+  }
+  /// Allows the instructions that only this very architecture has.
+  void makeSpecific();
+
+  /// Counts this block at `counter`, and says whether it is the last of
+  /// `blocks`. That one sees all that the others have stored, and leaves the
+  /// counter at zero. All threads must get here. `flag` is a word of shared
+  /// memory, which they may have used until now.
+  Expr isLastToArrive(Expr counter, Expr blocks, Expr flag);
+  void trapUnless(Expr condition);
 
   /// The pointer that is `bytes` further on.
   Expr at(Expr pointer, Expr bytes);
@@ -52,6 +71,9 @@ public:
     return load(pointer, mlir::VectorType::get(lanes, element));
   }
   void store(Expr value, Expr pointer);
+  /// The same for any other alignment.
+  Expr loadAligned(Expr pointer, mlir::Type type, int64_t alignment);
+  void storeAligned(Expr value, Expr pointer, int64_t alignment);
 
   /// Starts to copy 16 bytes from global to shared memory. Where `isInside` is
   /// given and false, it reads nothing and writes zeros.
@@ -69,7 +91,22 @@ public:
   Exprs multiplyMatrices(mlir::Type type, llvm::ArrayRef<Expr> a,
                          llvm::ArrayRef<Expr> b, llvm::ArrayRef<Expr> sums);
   /// What the lane `own ^ distance` passes as `value`.
-  Expr exchange(Expr value, int64_t distance);
+  Expr exchange(Expr value, int64_t distance) {
+    return exchange(value, distance, integer(-1));
+  }
+  /// The same among those lanes alone that `members` has bits for.
+  Expr exchange(Expr value, int64_t distance, Expr members);
+  void synchronizeLanes(Expr members);
+  /// A word with a bit for each lane that passes true.
+  Expr ballot(Expr condition);
+  /// `exp(x)` for `x <= 0`, to about 2^-22 of 1.
+  Expr decay(Expr x);
+
+  /// PTX that NVVM has no op for. Unless `isPure`, no access to memory moves
+  /// across it.
+  Exprs assemble(llvm::StringRef text, llvm::StringRef constraints,
+                 mlir::TypeRange results, llvm::ArrayRef<Expr> operands,
+                 bool isPure = false);
 
   /// `(word & mask) | rest`, or with `flips` the exclusive or, in one
   /// instruction.

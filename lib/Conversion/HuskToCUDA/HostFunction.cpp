@@ -2,37 +2,26 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "HostFunction.h"
+#include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 
 namespace husk::cuda {
 
 using Layout = FragmentLayout;
-static constexpr int64_t kBlockRows = kWarps * Layout::kStripRows;
 
-static std::string print(Type type) {
-  std::string text;
-  llvm::raw_string_ostream(text) << type;
-  return text;
-}
-
-HostFunction::HostFunction(gpu::GPUModuleOp kernels, WeightUse use,
+HostFunction::HostFunction(Target &target, Location location,
                            const KernelSpec &spec, TypeRange arguments)
-    : kernels(kernels), b(use.op->getLoc(), kernels.getContext()), spec(spec),
+    : Callee(target, location, arguments), spec(spec),
       suffix(getKernelName(spec.layout, spec.activation)),
-      outputs(use.pack.getType().getRows()),
-      columns(use.pack.getType().getColumns()),
+      input(cast<TensorValue>(getArguments()[0])), weight(getArguments()[1]),
+      rows(constant(1)), outputs(cast<PackedType>(weight.getType()).getRows()),
+      columns(cast<PackedType>(weight.getType()).getColumns()),
       tiles(spec.layout.getNumTiles(columns)) {
-  function =
-      func::FuncOp::create(b.getLoc(), "", b.getFunctionType(arguments, {}));
-  function->setPrivate();
-  Block *body = function->addEntryBlock();
-  b.setInsertionPointToEnd(body);
-  input = cast<TensorValue>(body->getArgument(0));
-  weight = body->getArgument(1);
-  if (arguments.size() > 2)
-    bias = cast<TensorValue>(body->getArgument(2));
-  rows = ExtentOp::create(b, b.getI64Type(), input, 0);
+  bool isIndices = input.getType().getElementType().isInteger(64);
+  for (auto [dim, own] : llvm::enumerate(getShape(input).drop_back(!isIndices)))
+    rows = compute<arith::MulIOp>(
+        rows, materializeSize(b, own, input, static_cast<int64_t>(dim)));
 }
 
 TensorValue HostFunction::allocate(int64_t width, Type element) {
@@ -41,26 +30,11 @@ TensorValue HostFunction::allocate(int64_t width, Type element) {
       rows);
 }
 
-StringAttr HostFunction::launch(const Twine &name, Generator *generate,
-                                Sizes grid, Sizes scalars, ValueRange inputs,
-                                ValueRange outputs) {
-  StringAttr symbol = b.getStringAttr(name);
-  if (!kernels.lookupSymbol(symbol))
-    generate(kernels, symbol, spec);
-  auto toValue = [&](OpFoldResult size) -> Value {
-    if (auto value = dyn_cast<Value>(size))
-      return value;
-    return arith::ConstantOp::create(b, cast<TypedAttr>(cast<Attribute>(size)));
-  };
-  SmallVector<Value> blocks = llvm::map_to_vector(grid, toValue);
-  while (blocks.size() < 3)
-    blocks.push_back(toValue(size(1)));
-  GPULaunchOp::create(b,
-                      SymbolRefAttr::get(kernels.getSymNameAttr(),
-                                         FlatSymbolRefAttr::get(symbol)),
-                      blocks[0], blocks[1], blocks[2],
-                      llvm::map_to_vector(scalars, toValue), inputs, outputs);
-  return symbol;
+void HostFunction::launch(const Twine &name, Generator *generate,
+                          const Launch &launch) {
+  Callee::launch(
+      name, [&](StringRef own) { generate(target.kernels, own, spec); },
+      launch);
 }
 
 /// The input in the weight's stored columns, as `element`.
@@ -69,8 +43,10 @@ TensorValue HostFunction::prepare(Type element) {
   bool isOperand = element == spec.getOperand();
   launch((isOperand ? "prepare_" : "gather_") + suffix,
          isOperand ? generatePrepareKernel : generateGatherKernel,
-         {rows, size(tiles)}, {size(columns), size(tiles)}, {input, weight},
-         prepared);
+         {{rows, size(tiles)},
+          {size(columns), size(tiles)},
+          {input, weight},
+          prepared});
   return prepared;
 }
 
@@ -80,71 +56,92 @@ TensorValue HostFunction::decode(int64_t width) {
       input.getType().getDense({outputs, tiles * Layout::kTileColumns},
                                spec.activation),
       ValueRange());
-  mainKernel = launch("decode_" + suffix, generateDecodeKernel,
-                      {size(ceilDiv(outputs, kBlockRows)), size(tiles)},
-                      {size(outputs), size(tiles)}, weight, dense);
+  launch("decode_" + suffix, generateDecodeKernel,
+         {{size(ceilDiv(outputs, kBlockRows)), size(tiles)},
+          {size(outputs), size(tiles)},
+          weight,
+          dense});
   return b.narrow(dense, 1, width);
 }
 
-Value HostFunction::countRowTiles(Tier tier) {
-  auto constant = [&](int64_t value) {
-    return arith::ConstantIntOp::create(b, value, 64);
-  };
-  Value last = arith::AddIOp::create(b, rows, constant(tier.tileRows - 1));
-  return arith::FloorDivSIOp::create(b, last, constant(tier.tileRows));
-}
-
-void HostFunction::finish(StringRef name, Value result) {
-  func::ReturnOp::create(b, result);
-  function->setSymName(name);
-  function->setType(
-      b.getFunctionType(function->getArgumentTypes(), result.getType()));
-}
-
-void HostFunction::lookUp() {
+FlatSymbolRefAttr HostFunction::lookUp() {
   Value result = allocate(columns, spec.activation);
-  mainKernel = launch("rows_" + suffix, generateRowsKernel,
-                      {rows, size(ceilDiv(tiles, kLookupTiles))},
-                      {size(outputs), size(columns), size(tiles)},
-                      {input, weight}, result);
-  finish("look_up", result);
+  launch("rows_" + suffix, generateRowsKernel,
+         {{rows, size(ceilDiv(tiles, kLookupTiles))},
+          {size(outputs), size(columns), size(tiles)},
+          {input, weight},
+          result});
+  return finish("look_up", result);
 }
 
-void HostFunction::multiply(Tier tier) {
+SmallVector<Value> HostFunction::multiplyAll(Tier tier,
+                                             ArrayRef<Factor> factors,
+                                             ValueRange others) {
   spec.tileRows = tier.tileRows;
   spec.stages = tier.stages;
-  // The kernel copies whole vectors, as they are.
-  bool isReady =
-      !spec.layout.hasSources() && !spec.layout.hasFactors &&
-      spec.getOperand() == spec.activation &&
-      columns * getBytes(spec.activation) % Layout::kVectorBytes == 0;
-  TensorValue operand = isReady ? input : prepare(spec.getOperand());
-
+  TensorValue operand =
+      spec.layout.takesInputAsItIs(columns, getBytes(spec.activation))
+          ? input
+          : prepare(spec.getOperand());
+  SmallVector<OpFoldResult> scalars = {rows, size(getWidth(operand.getType())),
+                                       size(tiles)};
+  SmallVector<Value> inputs = {operand}, results;
+  auto addResult = [&](int64_t width, Type element) {
+    SmallVector<int64_t> shape(getShape(input));
+    shape.back() = width;
+    results.push_back(
+        husk::allocate(b, input.getType().getDense(shape, element),
+                       [&](int64_t dim) {
+                         return materializeSize(b, shape[dim], input, dim);
+                       })
+            .view);
+  };
   // Another tensor takes the place of one that is not needed, and is not used.
-  int64_t splits = tier.splits;
-  int64_t padded = ceilDiv(outputs, Layout::kStripRows) * Layout::kStripRows;
-  Value result = allocate(outputs, spec.getResult());
-  Value partials =
-      splits > 1 ? allocate(splits * padded, spec.getSum()) : result;
-  Value addend = bias ? bias : weight;
-  OpFoldResult hasBias = size(bias ? 1 : 0);
+  int64_t blocks = 0;
+  for (auto [own, bias] : factors) {
+    int64_t width = cast<PackedType>(own.getType()).getRows();
+    blocks += ceilDiv(width, kBlockRows);
+    scalars.append({size(width), size(bias ? 1 : 0)});
+    inputs.append({own, bias ? bias : own});
+    if (!spec.epilogue)
+      addResult(width, spec.getResult());
+  }
+  llvm::append_range(inputs, others);
 
-  mainKernel = launch(
-      "multiply" + Twine(tier.tileRows) + "x" + Twine(tier.stages) + "_" +
-          suffix,
-      generateMultiplyKernel,
-      {countRowTiles(tier), size(ceilDiv(outputs, kBlockRows)), size(splits)},
-      {rows, size(outputs), size(getShape(operand)[1]), size(tiles), hasBias},
-      {operand, weight, addend}, {partials, result});
-  if (splits > 1)
-    launch("reduce_" + print(spec.getResult()), generateReduceKernel,
-           {rows, size(ceilDiv(outputs, DeviceBuilder::kThreads))},
-           {rows, size(outputs), size(splits), hasBias}, {partials, addend},
-           result);
-  finish("multiply", result);
+  std::string name =
+      llvm::formatv("multiply{0}x{1}_{2}", tier.tileRows, tier.stages, suffix);
+  if (spec.weights > 1)
+    name += llvm::formatv("_times{0}", spec.weights).str();
+  if (spec.epilogue) {
+    addResult(outputs, spec.epilogue->map.getType().getElementType());
+    name += target.nameKernel(
+        "_then", llvm::formatv("{0}{1}",
+                               llvm::make_range(spec.epilogue->products.begin(),
+                                                spec.epilogue->products.end()),
+                               describe(spec.epilogue->map))
+                     .str());
+  }
+  bool hasParts = tier.splits > 1 || spec.epilogue;
+  SmallVector<Value> written = {
+      hasParts ? allocate(tier.splits * blocks * kBlockRows, spec.getSum())
+               : results.front()};
+  llvm::append_range(written, results);
+  launch(name, generateMultiplyKernel,
+         {{divideUp(rows, tier.tileRows), size(blocks), size(tier.splits)},
+          scalars,
+          inputs,
+          written,
+          /*counts=*/true});
+  return results;
 }
 
-void HostFunction::decodeAndMultiply() {
+FlatSymbolRefAttr HostFunction::multiply(Tier tier) {
+  Value bias = getArguments().size() > 2 ? getArguments()[2] : Value();
+  return finish("multiply", multiplyAll(tier, Factor{weight, bias}, {}));
+}
+
+FlatSymbolRefAttr HostFunction::decodeAndMultiply() {
+  Value bias = getArguments().size() > 2 ? getArguments()[2] : Value();
   // An integer product takes only multiples of 8 columns, as stored ones are.
   bool isInteger = spec.activation.isInteger();
   bool isReady = !spec.layout.hasSources() && !spec.layout.hasFactors &&
@@ -154,13 +151,13 @@ void HostFunction::decodeAndMultiply() {
   TensorValue matrix = b.transpose(decode(getShape(operand)[1]));
   husk::TensorType type = input.getType().getDense(
       {ShapedType::kDynamic, outputs}, spec.getResult());
-  finish("decode_and_multiply",
-         bias ? b.call(aten::Addmm, {bias, operand, matrix}, type)
-              : b.call(isInteger ? aten::IntMm : aten::Mm, {operand, matrix},
-                       type));
+  return finish("decode_and_multiply",
+                bias ? b.call(aten::Addmm, {bias, operand, matrix}, type)
+                     : b.call(isInteger ? aten::IntMm : aten::Mm,
+                              {operand, matrix}, type));
 }
 
-void HostFunction::multiplyTransposed(Tier tier) {
+FlatSymbolRefAttr HostFunction::multiplyTransposed(Tier tier) {
   auto getType = [&](int64_t width) {
     return input.getType().getDense({ShapedType::kDynamic, width},
                                     spec.activation);
@@ -179,12 +176,12 @@ void HostFunction::multiplyTransposed(Tier tier) {
           : b.call(aten::Pad, {input, b.getI64ArrayAttr({0, width - outputs})},
                    getType(width));
   Value result = allocate(columns, spec.activation);
-  mainKernel =
-      launch("transposed_" + suffix, generateTransposedKernel,
-             {countRowTiles(tier), size(tiles)},
-             {rows, size(outputs), size(columns), size(width), size(tiles)},
-             {operand, weight}, result);
-  finish("multiply_transposed", result);
+  launch("transposed_" + suffix, generateTransposedKernel,
+         {{divideUp(rows, tier.tileRows), size(tiles)},
+          {rows, size(outputs), size(columns), size(width), size(tiles)},
+          {operand, weight},
+          result});
+  return finish("multiply_transposed", result);
 }
 
 } // namespace husk::cuda

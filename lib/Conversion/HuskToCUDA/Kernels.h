@@ -5,6 +5,7 @@
 #define HUSK_LIB_CONVERSION_HUSKTOCUDA_KERNELS_H
 
 #include "DeviceBuilder.h"
+#include "husk/Dialect/Husk/IR/HuskOps.h"
 #include "husk/Support/FragmentLayout.h"
 
 namespace husk::cuda {
@@ -12,6 +13,17 @@ namespace husk::cuda {
 /// Each warp of a block multiplies one strip.
 inline constexpr int64_t kWarps =
     DeviceBuilder::kThreads / FragmentLayout::kLanes;
+/// The rows of a weight that a block multiplies.
+inline constexpr int64_t kBlockRows = kWarps * FragmentLayout::kStripRows;
+/// With a tile of so many rows, half of a thread's registers are sums.
+inline constexpr int64_t kTallTile = 128;
+
+/// The map that a kernel applies to its products.
+struct Epilogue {
+  MapOp map;
+  /// For each of its inputs: the number of the product, or -1 for a tensor.
+  llvm::SmallVector<int64_t> products;
+};
 
 /// All that a kernel is specialized on.
 struct KernelSpec {
@@ -23,12 +35,21 @@ struct KernelSpec {
   /// The rows of the input that one block multiplies, and the tiles that it has
   /// in shared memory.
   int64_t tileRows = 0, stages = 0;
+  /// The weights that one launch multiplies the input by.
+  int64_t weights = 1;
+  std::optional<Epilogue> epilogue = std::nullopt;
 
+  /// Whether the four warps multiply together, through `wgmma`.
+  bool usesWarpgroups() const {
+    return capability == 90 && tileRows == kTallTile;
+  }
   /// Whether a kernel can start while the one before it in the stream ends.
-  bool canOverlap() const { return capability >= 90; }
+  bool canOverlap() const { return capability >= kFirstToOverlap; }
   /// Of one stage of shared memory, and of the input's tile within it.
   int64_t getStageBytes() const {
-    return getInputBytes() + kWarps * layout.getTileBytes();
+    int64_t bytes = getInputBytes() + kWarps * layout.getTileBytes();
+    // The swizzle that `wgmma` knows goes by addresses, and repeats after that.
+    return usesWarpgroups() ? ceilDiv(bytes, 1024) * 1024 : bytes;
   }
   int64_t getInputBytes() const {
     return tileRows * FragmentLayout::kTileColumns * getBytes(getOperand());
@@ -63,15 +84,12 @@ Generator generatePrepareKernel;
 /// The same in the input's own type, for a product with the decoded weight.
 Generator generateGatherKernel;
 
-/// `(M, N, width, T, has bias, input, weight, bias, partial sums, output)`, on
-/// a grid of tiles of rows by blocks of strips by splits of K. The input has
-/// `width` columns, a whole number of vectors. With several splits it writes
-/// partial sums, of splits by M by whole strips, and otherwise the output.
+/// `(M, width, T, N and has bias for each weight; input, weight and bias for
+/// each, the epilogue's tensors, partial sums, outputs, counters)`, on a grid
+/// of tiles of rows by all weights' blocks of strips by splits of K. The input
+/// has `width` columns, a whole number of vectors. Partial sums are splits by M
+/// by all the blocks' rows, and are not used with one split and no epilogue.
 Generator generateMultiplyKernel;
-
-/// `(M, N, splits, has bias, partial sums, bias, output)`, on a grid of M by
-/// blocks of columns. It adds the splits in their order.
-Generator generateReduceKernel;
 
 /// `(M, N, K, width, T, input, weight, output)`, on a grid of tiles of rows by
 /// T. The output is `input @ weight`. The input has N columns, and zeros up to

@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Plan.h"
+#include "ProductResults.h"
 #include "TileProduct.h"
 
 using namespace mlir;
@@ -13,35 +14,6 @@ using Layout = FragmentLayout;
 static constexpr int64_t kVectorBytes = Layout::kVectorBytes;
 
 namespace {
-
-/// The last step of a product, in whichever kernel has the whole sum.
-struct Epilogue {
-  /// Adds the bias to `sum`, rounds it, and stores it if it is inside.
-  void store(Expr sum, Expr row, Expr column) const {
-    Type type = spec.getResult();
-    b.when(column < outputs, [&] {
-      Expr offset = column * getBytes(type);
-      auto addBias = [&] {
-        return Exprs{sum +
-                     b.load(b.at(bias, offset), type).convert(spec.getSum())};
-      };
-      Expr total = b.branch(b.integer(0) < hasBias, addBias,
-                            [&] { return Exprs{sum}; })[0];
-      b.store(total.convert(type),
-              b.at(b.at(output, row, outputs * getBytes(type)), offset));
-    });
-  }
-
-  /// Where split number `split` leaves its sum.
-  Expr getPartial(Expr split, Expr row, Expr column) const {
-    Expr padded = (outputs + (Layout::kStripRows - 1)) & -Layout::kStripRows;
-    return b.at(b.at(partials, split * rows + row, padded * 4), column * 4);
-  }
-
-  DeviceBuilder &b;
-  const KernelSpec &spec;
-  Expr rows, outputs, hasBias, bias, partials, output;
-};
 
 /// A stage of shared memory has the input's tile, and then each warp's tile of
 /// the weight. While one stage is multiplied, the others are in flight.
@@ -60,29 +32,25 @@ private:
     return b.at(stage,
                 warp * spec.layout.getTileBytes() + spec.getInputBytes());
   }
-  void store(Expr row, const Exprs &sums);
 
   const KernelSpec &spec;
   int64_t stageBytes = spec.getStageBytes(), ahead = spec.stages - 1;
   DeviceBuilder b;
-  Expr width = b.argument("width"), tiles = b.argument("tiles"),
-       input = b.argument("input");
-  Epilogue epilogue{b,
-                    spec,
-                    b.argument("rows"),
-                    b.argument("outputs"),
-                    b.argument("has_bias"),
-                    b.argument("bias"),
-                    b.argument("partial_sums"),
-                    b.argument("output")};
-  Weight weight{b, spec.layout, b.argument("weight"), tiles};
+  Expr rows = b.argument("rows"), width = b.argument("width"),
+       tiles = b.argument("tiles"), input = b.argument("input");
+  ProductResults results{b, spec};
+  Weight weight{b, spec.layout, results.weight, tiles};
 
   Expr thread = b.getThread(), lane = thread & (Layout::kLanes - 1),
        warp = thread / Layout::kLanes;
   Expr firstRow = b.getBlock(Dimension::x) * spec.tileRows;
-  Expr strip = b.getBlock(Dimension::y) * kWarps + warp;
-  /// A warp past the last strip only helps to fetch the input.
-  Expr hasStrip = strip * Layout::kStripRows < epilogue.outputs;
+  Expr ownStrip = results.block * kWarps + warp;
+  /// A warp past the last strip only helps to fetch the input. But a warpgroup
+  /// needs all four, so there it multiplies the first strip for nothing.
+  Expr hasStrip = ownStrip * Layout::kStripRows < results.outputs;
+  Expr strip = b.select(hasStrip, ownStrip, b.integer(0));
+  Expr multiplies =
+      spec.usesWarpgroups() ? b.constant(b.getI1Type(), -1) : hasStrip;
   std::unique_ptr<TileProduct> product =
       TileProduct::create(spec, weight, lane);
 };
@@ -91,9 +59,8 @@ private:
 
 MultiplyKernel::MultiplyKernel(gpu::GPUModuleOp module, StringRef name,
                                const KernelSpec &spec)
-    : spec(spec),
-      b(module, name, {"rows", "outputs", "width", "tiles", "has_bias"},
-        {"input", "weight", "bias", "partial_sums", "output"}) {
+    : spec(spec), b(module, name, ProductResults::listScalars(spec),
+                    ProductResults::listBuffers(spec)) {
   b.setResidentBlocks(planResidentBlocks(spec));
 }
 
@@ -105,15 +72,16 @@ void MultiplyKernel::fetchInput(Expr stage, Expr tile) {
   int64_t rowsAtOnce = DeviceBuilder::kThreads / rowVectors;
   Expr own = thread / rowVectors, vector = thread & (rowVectors - 1);
   Expr offset = tile * rowBytes + vector * kVectorBytes;
-  Expr hasColumn = offset < width * bytes;
-  Expr to = b.at(stage,
-                 own * rowBytes + product->swizzle(own, vector) * kVectorBytes);
+  // All of this depends on the tile, so that no row keeps registers of its own.
+  Expr left =
+      b.select(offset < width * bytes, rows - firstRow - own, b.integer(0));
+  Expr to = b.at(stage, product->locate(own, vector));
+  Expr from = b.at(b.at(input, firstRow + own, width * bytes), offset);
   auto fetchRows = [&] {
     for (int64_t top = 0; top < spec.tileRows; top += rowsAtOnce) {
-      Expr row = firstRow + own + top;
-      b.copyAsync(b.at(to, top * rowBytes),
-                  b.at(b.at(input, row, width * bytes), offset),
-                  hasColumn & (row < epilogue.rows));
+      b.copyAsync(b.at(to, top * product->getRowPitch()), from,
+                  b.integer(top) < left);
+      from = b.at(from, width, b.integer(rowsAtOnce * bytes));
     }
   };
   spec.tileRows < rowsAtOnce ? b.when(own < spec.tileRows, fetchRows)
@@ -135,7 +103,7 @@ void MultiplyKernel::fetchWeight(Expr stage, Expr tile) {
 void MultiplyKernel::fetch(Expr stage, Expr tile, Expr end) {
   b.when(tile < end, [&] {
     fetchInput(stage, tile);
-    b.when(hasStrip, [&] { fetchWeight(stage, tile); });
+    b.when(multiplies, [&] { fetchWeight(stage, tile); });
   });
   // Even an empty group counts, so every wait can take the same number.
   b.commitCopies();
@@ -153,7 +121,7 @@ void MultiplyKernel::fillStages(Expr shared, Expr first, Expr end) {
     return;
   }
   for (int64_t stage = 0; stage < ahead; ++stage)
-    b.when(hasStrip & (first + stage < end),
+    b.when(multiplies & (first + stage < end),
            [&] { fetchWeight(getStage(stage), first + stage); });
   b.awaitEarlierKernels();
   b.releaseLaterKernels();
@@ -164,31 +132,13 @@ void MultiplyKernel::fillStages(Expr shared, Expr first, Expr end) {
   }
 }
 
-void MultiplyKernel::store(Expr row, const Exprs &sums) {
-  Expr column = strip * Layout::kStripRows + (lane & ~3);
-  auto storePartial = [&] {
-    b.store(b.join(sums),
-            epilogue.getPartial(b.getBlock(Dimension::z), row, column));
-    return Exprs();
-  };
-  auto storeWhole = [&] {
-    for (int64_t next = 0; Expr sum : sums)
-      epilogue.store(sum, row, column + next++);
-    return Exprs();
-  };
-  b.when(row < epilogue.rows, [&] {
-    b.branch(b.getNumBlocks(Dimension::z) < 2, storeWhole, storePartial);
-  });
-}
-
 void MultiplyKernel::generate() {
   int64_t sharedBytes = spec.stages * stageBytes;
   Expr shared = b.allocateShared(sharedBytes);
   Expr split = b.getBlock(Dimension::z), splits = b.getNumBlocks(Dimension::z);
   Expr first = tiles * split / splits, end = tiles * (split + 1) / splits;
   fillStages(shared, first, end);
-  Planes rowPlanes = Tile::loadRowPlanes(
-      weight, b.select(hasStrip, strip, b.integer(0)), lane);
+  Planes rowPlanes = Tile::loadRowPlanes(weight, strip, lane);
 
   // After the sums, the loop carries the offsets of two stages: the one to
   // multiply, and the one that was multiplied last.
@@ -199,6 +149,7 @@ void MultiplyKernel::generate() {
     // The barrier shows each thread the others' copies, and tells it that they
     // have finished with the spare stage.
     b.waitForCopies(ahead - 1);
+    product->publishInput();
     b.synchronize();
     fetch(b.at(shared, spare), tile + ahead, end);
 
@@ -207,7 +158,7 @@ void MultiplyKernel::generate() {
       Tile own(weight, getOwnTile(stage), lane, rowPlanes);
       return product->accumulate(sums, own, stage);
     };
-    Exprs next = b.branch(hasStrip, multiply, [&] { return sums; });
+    Exprs next = b.branch(multiplies, multiply, [&] { return sums; });
     Expr following = current + stageBytes;
     next.append(
         {b.select(following < sharedBytes, following, b.integer(0)), current});
@@ -216,45 +167,15 @@ void MultiplyKernel::generate() {
 
   b.when(hasStrip, [&] {
     product->finish(sums, rowPlanes, [&](Expr row, const Exprs &outputs) {
-      store(firstRow + row, outputs);
+      results.add(firstRow + row, thread & ~3, outputs);
     });
   });
+  results.finish(shared);
 }
 
 void generateMultiplyKernel(gpu::GPUModuleOp module, StringRef name,
                             const KernelSpec &spec) {
   MultiplyKernel(module, name, spec).generate();
-}
-
-void generateReduceKernel(gpu::GPUModuleOp module, StringRef name,
-                          const KernelSpec &spec) {
-  DeviceBuilder b(module, name, {"rows", "outputs", "splits", "has_bias"},
-                  {"partial_sums", "bias", "output"});
-  Epilogue epilogue{b,
-                    spec,
-                    b.argument("rows"),
-                    b.argument("outputs"),
-                    b.argument("has_bias"),
-                    b.argument("bias"),
-                    b.argument("partial_sums"),
-                    b.argument("output")};
-  Expr row = b.getBlock(Dimension::x);
-  Expr column =
-      b.getBlock(Dimension::y) * DeviceBuilder::kThreads + b.getThread();
-  if (spec.canOverlap()) {
-    // The next product can fetch its weight while this waits.
-    b.releaseLaterKernels();
-    b.awaitEarlierKernels();
-  }
-  b.when(column < epilogue.outputs, [&] {
-    auto add = [&](Expr split, const Exprs &sums) {
-      return Exprs{sums[0] + b.load(epilogue.getPartial(split, row, column),
-                                    spec.getSum())};
-    };
-    Exprs sums = b.loop(b.integer(0), b.argument("splits"), 1,
-                        {b.constant(spec.getSum(), 0)}, add);
-    epilogue.store(sums[0], row, column);
-  });
 }
 
 } // namespace husk::cuda

@@ -17,9 +17,9 @@ static constexpr uint32_t kHalves = 0x00010001, kNibbles = 0x11111111;
 /// The power of two whose last bit is worth 1.
 static int64_t getMagic(Type type) { return type.isF16() ? 1024 : 128; }
 
-PairDecoder::PairDecoder(const Weight &weight, Type type)
+PairDecoder::PairDecoder(const Weight &weight, Type type, bool hasRoom)
     : b(weight.b), layout(weight.layout), type(type),
-      worksInPairs(canWorkInPairs()) {
+      worksInPairs(canWorkInPairs()), hasRoom(hasRoom) {
   if (!worksInPairs || !layout.hasShortTable())
     return;
   for (int64_t first = 0; first < Layout::kShuffleEntries; first += 4) {
@@ -38,12 +38,13 @@ bool PairDecoder::isExact(int64_t integer) const {
                        2 * getMagic(type));
 }
 
+bool PairDecoder::fits(Plane plane) const {
+  PlaneType own = layout.planes[plane];
+  return getBytes(own) <= 1 ||
+         own == (type.isF16() ? PlaneType::F16 : PlaneType::BF16);
+}
+
 bool PairDecoder::canWorkInPairs() const {
-  auto fits = [&](Plane plane) {
-    PlaneType own = layout.planes[plane];
-    return getBytes(own) <= 1 ||
-           own == (type.isF16() ? PlaneType::F16 : PlaneType::BF16);
-  };
   bool hasOffset = layout.planes[Offset] != PlaneType::Absent;
   if (!fits(Zero) || (hasOffset && !(fits(Scale) && fits(Offset))))
     return false;
@@ -139,10 +140,25 @@ Expr PairDecoder::decodeInteger(Tile &tile, int64_t step, int64_t value) {
   return subtractZero(pair, tile, step, value);
 }
 
+Expr PairDecoder::applyPlanes(Expr pair, Tile &tile, int64_t step,
+                              int64_t value) {
+  if (defersScale())
+    return pair;
+  const auto &[scale, zero, offset] = tile.getPlanes(step);
+  int64_t row = Layout::getRow(step, value);
+  if (scale.empty())
+    return offset.empty() ? pair : pair + repeat(offset[row]);
+  if (!offset.empty())
+    return b.fma(pair, repeat(scale[row]), repeat(offset[row]));
+  return fits(Scale) ? pair * repeat(scale[row])
+                     : (pair.convert(b.getF32Type()) * b.splat(scale[row], 2))
+                           .convert(type);
+}
+
 Exprs PairDecoder::decode(Tile &tile, int64_t step) {
-  if (worksInPairs && layout.hasShortTable())
-    return lookUp(tile, step);
-  Exprs words;
+  Exprs entries = worksInPairs && layout.hasShortTable() ? lookUp(tile, step)
+                                                         : Exprs(),
+        words;
   for (int64_t value = 0; value < Layout::kStepValues; value += 2) {
     if (!worksInPairs) {
       Expr pair =
@@ -150,15 +166,10 @@ Exprs PairDecoder::decode(Tile &tile, int64_t step) {
       words.push_back(b.toWord(pair.convert(type)));
       continue;
     }
-    Expr pair = layout.isFloat8() ? decodeFloat8(tile, step, value)
-                                  : decodeInteger(tile, step, value);
-    const auto &[scale, zero, offset] = tile.getPlanes(step);
-    int64_t row = Layout::getRow(step, value);
-    if (!offset.empty())
-      pair = scale.empty()
-                 ? pair + repeat(offset[row])
-                 : b.fma(pair, repeat(scale[row]), repeat(offset[row]));
-    words.push_back(b.toWord(pair));
+    Expr pair = !entries.empty()    ? b.toPair(entries[value / 2], type)
+                : layout.isFloat8() ? decodeFloat8(tile, step, value)
+                                    : decodeInteger(tile, step, value);
+    words.push_back(b.toWord(applyPlanes(pair, tile, step, value)));
   }
   return words;
 }

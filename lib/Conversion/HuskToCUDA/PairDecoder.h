@@ -12,13 +12,15 @@ namespace husk::cuda {
 /// does, and otherwise goes through f32.
 class PairDecoder {
 public:
-  /// Loads a short table, so make it before the loop over tiles.
-  PairDecoder(const Weight &weight, mlir::Type type);
+  /// Loads a short table, so make it before the loop over tiles. `hasRoom` says
+  /// whether the caller can keep the sums of a group apart.
+  PairDecoder(const Weight &weight, mlir::Type type, bool hasRoom = true);
 
   /// Whether `decode` leaves out the scale, for the caller to apply to its f32
   /// sums. That takes fewer instructions, and suits a scale of any type.
   bool defersScale() const {
-    return worksInPairs && layout.planes[Offset] == PlaneType::Absent;
+    return worksInPairs && layout.planes[Offset] == PlaneType::Absent &&
+           (hasRoom || !layout.group);
   }
 
   /// The four registers of the A operand.
@@ -26,6 +28,8 @@ public:
 
 private:
   bool canWorkInPairs() const;
+  bool fits(Plane plane) const;
+  Expr applyPlanes(Expr pair, Tile &tile, int64_t step, int64_t value);
   bool isExact(int64_t integer) const;
   Expr repeat(Expr scalar);
   Expr repeat(double number) { return repeat(b.real(number)); }
@@ -39,7 +43,7 @@ private:
   DeviceBuilder &b;
   const FragmentLayout &layout;
   mlir::Type type;
-  bool worksInPairs;
+  bool worksInPairs, hasRoom;
   /// The low and the high bytes of a short table's entries, four to a word.
   std::array<Exprs, 2> table;
 };

@@ -3,6 +3,7 @@
 
 #include "Plan.h"
 #include "Common/Lowering.h"
+#include "husk/Support/Launches.h"
 
 using namespace mlir;
 
@@ -26,10 +27,13 @@ static constexpr std::array<Chip, 6> kChips = {{{120, 170, 100 * kKiB},
                                                 {86, 82, 100 * kKiB},
                                                 {0, 108, 164 * kKiB}}};
 
-static const Chip &getChip(const KernelSpec &spec) {
-  return *llvm::find_if(kChips, [&](const Chip &chip) {
-    return chip.capability <= spec.capability;
-  });
+static const Chip &getChip(int capability) {
+  return *llvm::find_if(
+      kChips, [&](const Chip &chip) { return chip.capability <= capability; });
+}
+
+int64_t countMultiprocessors(int capability) {
+  return getChip(capability).multiprocessors;
 }
 
 /// What a thread needs so as not to spill. The tests hold this against ptxas.
@@ -49,7 +53,8 @@ int64_t planResidentBlocks(const KernelSpec &spec) {
   // The driver keeps 1 KiB for each block.
   int64_t sharedBytes = spec.stages * spec.getStageBytes() + kKiB;
   return std::min({kRegisters / (DeviceBuilder::kThreads * registers),
-                   getChip(spec).sharedBytes / sharedBytes, kMaxBlocks});
+                   getChip(spec.capability).sharedBytes / sharedBytes,
+                   kMaxBlocks});
 }
 
 /// The most stages that a block can have on every GPU, since PTX runs on later
@@ -70,10 +75,15 @@ static int64_t planSplits(const KernelSpec &spec, int64_t maxRows,
   constexpr int64_t kMinTiles = 2;
   if (maxRows == kAnyRows)
     return 1;
-  int64_t room = getChip(spec).multiprocessors * planResidentBlocks(spec);
-  int64_t blocks = ceilDiv(outputs, kWarps * FragmentLayout::kStripRows) *
-                   ceilDiv(ceilDiv(maxRows, spec.tileRows), 2);
-  return std::max<int64_t>(std::min(room / blocks, tiles / kMinTiles), 1);
+  int64_t room =
+      getChip(spec.capability).multiprocessors * planResidentBlocks(spec);
+  int64_t blocks = ceilDiv(outputs, kBlockRows) *
+                   std::min<int64_t>(ceilDiv(maxRows, spec.tileRows), 2);
+  // The partial sums of a tall tile soon take more memory than its weights.
+  int64_t wanted = spec.tileRows == kTallTile
+                       ? std::min<int64_t>(room / (2 * blocks), 4)
+                       : room / blocks;
+  return std::max<int64_t>(std::min(wanted, tiles / kMinTiles), 1);
 }
 
 bool canDecode(const KernelSpec &spec, int64_t outputs) {
@@ -99,19 +109,39 @@ static SmallVector<Tier> findTuned(KernelSpec spec, int64_t outputs,
   return tiers;
 }
 
+Tier planTier(KernelSpec spec, int64_t maxRows, int64_t tileRows,
+              int64_t outputs, int64_t inputs) {
+  spec.tileRows = tileRows;
+  spec.stages = planStages(spec);
+  return {maxRows, tileRows, spec.stages,
+          planSplits(spec, maxRows, outputs, spec.layout.getNumTiles(inputs))};
+}
+
+/// Beside the input's registers, a long table or a third plane would spill.
+static bool hasRoomForTallTile(const KernelSpec &spec) {
+  const FragmentLayout &layout = spec.layout;
+  bool isLean = layout.getTableEntries() <= FragmentLayout::kShuffleEntries &&
+                llvm::is_contained(layout.planes, PlaneType::Absent);
+  return spec.activation.isFloat() && getMaxStages(spec) >= 2 &&
+         (isLean || spec.usesWarpgroups());
+}
+
 static SmallVector<Tier> guessTiers(KernelSpec spec, int64_t outputs,
                                     int64_t inputs) {
-  SmallVector<Tier> tiers = {{8, 8}, {16, 16}, {128, 32}};
+  SmallVector<Tier> tiers = {
+      {8, 8}, {16, 16}, {spec.activation.isInteger() ? 128 : 64, 32}};
+  // Beyond these, the time to write the weight out is small beside cuBLAS's
+  // gain.
+  spec.tileRows = kTallTile;
+  if (hasRoomForTallTile(spec))
+    tiers.append(
+        {{128, kTallTile}, {spec.usesWarpgroups() ? 512 : 256, kTallTile}});
   if (spec.activation.isF32())
     tiers = {{1, 1}, {4, 4}, {32, 8}};
   if (!canDecode(spec, outputs))
     tiers.back().maxRows = kAnyRows;
-  for (Tier &tier : tiers) {
-    spec.tileRows = tier.tileRows;
-    spec.stages = tier.stages = planStages(spec);
-    tier.splits = planSplits(spec, tier.maxRows, outputs,
-                             spec.layout.getNumTiles(inputs));
-  }
+  for (Tier &tier : tiers)
+    tier = planTier(spec, tier.maxRows, tier.tileRows, outputs, inputs);
   return tiers;
 }
 
@@ -122,6 +152,11 @@ SmallVector<Tier> planTiers(const KernelSpec &spec, int64_t outputs,
     tiers = guessTiers(spec, outputs, inputs);
   if (tiers.back().maxRows != kAnyRows)
     tiers.emplace_back();
+  for (Tier &tier : tiers)
+    if (tier.splits > 1 &&
+        ceilDiv(outputs, kBlockRows) >
+            launches::kCounters / ((tier.maxRows - 1) / tier.tileRows + 1))
+      tier.splits = 1;
   return tiers;
 }
 

@@ -15,7 +15,14 @@ namespace husk::cuda {
 llvm::SmallVector<Tier> planTiers(const KernelSpec &spec, int64_t outputs,
                                   int64_t inputs, const Tuning &tuning);
 
-/// The same for a transposed product.
+/// One tier with tiles of `tileRows`, from the heuristics.
+Tier planTier(KernelSpec spec, int64_t maxRows, int64_t tileRows,
+              int64_t outputs, int64_t inputs);
+
+/// Those of a large GPU of that architecture.
+int64_t countMultiprocessors(int capability);
+
+/// Like `planTiers`, for a transposed product.
 llvm::SmallVector<Tier> planTransposedTiers(const KernelSpec &spec);
 
 /// Whether cuBLAS can multiply by the decoded weight.

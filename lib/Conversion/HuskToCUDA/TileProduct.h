@@ -8,7 +8,7 @@
 
 namespace husk::cuda {
 
-/// The input's tile lies in shared memory, row after row.
+/// The input's tile lies in shared memory.
 class TileProduct {
 public:
   /// Uses tensor cores unless the activations are f32. Make it before the loop
@@ -17,8 +17,12 @@ public:
                                              const Weight &weight, Expr lane);
   virtual ~TileProduct() = default;
 
-  /// Where in its row the input's vector number `vector` lies.
-  virtual Expr swizzle(Expr row, Expr vector) = 0;
+  /// The offset of vector number `vector` of a row. Eight rows further on, it
+  /// is eight pitches greater.
+  virtual Expr locate(Expr row, Expr vector) = 0;
+  virtual int64_t getRowPitch() const = 0;
+  /// What a thread does once its copies have landed, before the barrier.
+  virtual void publishInput() {}
 
   /// The sums that a lane carries through the loop.
   virtual int64_t getNumSums() const = 0;

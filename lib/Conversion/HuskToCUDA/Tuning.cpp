@@ -33,8 +33,8 @@ bool fromJSON(const json::Value &value, Line &line, json::Path path) {
          fields.map("stages", tier.stages) &&
          fields.map("splits", tier.splits) &&
          require(tier.maxRows > 0, "rows", "expected at least 1") &&
-         require(is_contained({8, 16, 32, 64}, tier.tileRows), "tile",
-                 "expected 8, 16, 32 or 64") &&
+         require(is_contained({8, 16, 32, 64, 128}, tier.tileRows), "tile",
+                 "expected 8, 16, 32, 64 or 128") &&
          require(tier.stages >= 2 && tier.stages <= kMaxStages, "stages",
                  "expected 2 to 16") &&
          require(tier.splits >= 1 && tier.splits <= kMaxSplits, "splits",

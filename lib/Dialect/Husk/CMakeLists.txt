@@ -5,6 +5,7 @@ add_husk_library(HuskDialect
   IR/DiscardableAttrs.cpp
   IR/Formulas.cpp
   IR/FusedOps.cpp
+  IR/GroupOps.cpp
   IR/GradientOps.cpp
   IR/HuskAttrs.cpp
   IR/HuskDialect.cpp

@@ -94,9 +94,10 @@ std::optional<Graphs::Refusal> Graphs::capture(Graph &graph, Values arguments,
     c10::InferenceMode normalTensors(false);
     const at::Tensor &own = arguments[position].toTensor();
     copy = copyBits(own.new_empty_strided(own.sizes(), own.strides()), own);
+    getSpan(copy).copy_(getSpan(own));
     arguments[position] = copy;
   }
-  graph.capture = record(arguments);
+  graph.capture = record(executable, arguments);
   return graph.capture ? std::optional<Refusal>() : Refusal::Failed;
 }
 

@@ -114,7 +114,7 @@ c10::Device Program::Impl::findDevice(const std::vector<at::Tensor> &inputs,
 }
 
 NamedTensors Program::run(const NamedTensors &inputs, const std::string &name,
-                          Driver *driver) {
+                          Driver *driver, const Graphs::Recorder &record) {
   c10::NoGradGuard noGradients;
   const Entry &entry = impl->find(name);
   std::vector<at::Tensor> arranged = entry.arrange(inputs);
@@ -123,7 +123,7 @@ NamedTensors Program::run(const NamedTensors &inputs, const std::string &name,
   impl->store.place(device);
   if (!impl->store.hasState()) {
     lock.unlock();
-    return entry.run(arranged, device.type(), driver);
+    return entry.run(arranged, device.type(), {driver, record});
   }
   int64_t added = entry.context ? arranged.at(0).size(-1) : 0;
   if (entry.context && impl->filled + added > *entry.context)
@@ -131,7 +131,7 @@ NamedTensors Program::run(const NamedTensors &inputs, const std::string &name,
         "the context of ", *entry.context, " tokens has ", impl->filled,
         " already, and no room for ", added,
         " more; reset the program, or compile it with a larger --context"));
-  NamedTensors outputs = entry.run(arranged, device.type(), driver);
+  NamedTensors outputs = entry.run(arranged, device.type(), {driver, record});
   impl->filled += added;
   return outputs;
 }
@@ -139,6 +139,9 @@ NamedTensors Program::run(const NamedTensors &inputs, const std::string &name,
 void Program::reset() {
   std::scoped_lock lock(impl->mutex);
   impl->store.reset();
+  // The state now lies elsewhere.
+  if (impl->store.hasState())
+    std::ranges::for_each(impl->entries, &Entry::forgetGraphs);
   impl->filled = 0;
 }
 

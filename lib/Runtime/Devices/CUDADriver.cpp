@@ -64,8 +64,8 @@ CUDADriver::CUDADriver(const Lookup &lookup) {
   };
   require(init, getErrorString, getDevice, getAttribute, retainContext,
           pushContext, popContext, loadModule, getFunction, setAttribute,
-          launchKernel, getCaptureStatus);
-  if (!find(getCurrentStream))
+          launchKernel, getCapture);
+  if (!find(getTorchStream))
     raise("the program has CUDA kernels, but this PyTorch was built without "
           "CUDA, or libtorch_cuda is not loaded");
   call(init, 0);
@@ -96,6 +96,9 @@ CUDADriver::Handle CUDADriver::load(const GPUKernel &kernel, GPU &gpu,
   if (gpu.capability < kernel.capability)
     raise("the program's kernels need sm_", kernel.capability,
           " or later, but ", device, " is sm_", gpu.capability);
+  if (kernel.isSpecific && gpu.capability != kernel.capability)
+    throw ForeignKernel(c10::str("the kernel ", kernel.name, " is for sm_",
+                                 kernel.capability, " alone"));
 
   std::array<char, 2048> log{};
   std::array options = {kErrorLog, kErrorLogSize};
@@ -118,7 +121,7 @@ CUDADriver::Handle CUDADriver::load(const GPUKernel &kernel, GPU &gpu,
 
 CUDADriver::Handle CUDADriver::getStream(c10::Device device) const {
   Handle stream = nullptr;
-  if (getCurrentStream.function(device.index(), &stream) != 0)
+  if (getTorchStream.function(device.index(), &stream) != 0)
     raise("PyTorch has no current stream for ", device);
   return stream;
 }
@@ -152,13 +155,14 @@ void CUDADriver::launch(const GPULaunch &launch) {
   call(launchKernel, &config, function, addresses.data(), nullptr);
 }
 
-bool CUDADriver::isCapturing(c10::Device device) {
+Driver::Stream CUDADriver::getCurrentStream(c10::Device device) {
   GPU &gpu = getGPU(device);
   Handle stream = getStream(device);
   ContextScope scope(*this, gpu);
   int status = 0;
-  call(getCaptureStatus, stream, &status);
-  return status != 0;
+  uint64_t capture = 0;
+  call(getCapture, stream, &status, &capture, nullptr, nullptr, nullptr);
+  return {stream, status ? std::optional(capture) : std::nullopt};
 }
 
 Driver &Driver::getCUDA() {

@@ -33,7 +33,7 @@ public:
 
   bool isSimulated() const override { return false; }
   void launch(const GPULaunch &launch) override;
-  bool isCapturing(c10::Device device) override;
+  Stream getCurrentStream(c10::Device device) override;
 
 private:
   /// A context, module, function or stream.
@@ -72,10 +72,10 @@ private:
   Entry<Handle, int, int> setAttribute{"cuFuncSetAttribute"};
   Entry<const LaunchConfig *, Handle, void **, void **> launchKernel{
       "cuLaunchKernelEx"};
-  Entry<Handle, int *> getCaptureStatus{"cuStreamIsCapturing"};
+  Entry<Handle, int *, uint64_t *, void *, void *, void *> getCapture{
+      "cuStreamGetCaptureInfo_v2"};
   /// PyTorch's, from its stable C interface.
-  Entry<int32_t, Handle *> getCurrentStream{
-      "aoti_torch_get_current_cuda_stream"};
+  Entry<int32_t, Handle *> getTorchStream{"aoti_torch_get_current_cuda_stream"};
 
   std::mutex mutex;
   /// Nothing is ever unloaded, since a CUDA graph may still launch it.

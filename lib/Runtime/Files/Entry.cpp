@@ -96,6 +96,8 @@ Entry::Entry(const schema::EntryT &fields, const NamedTensors &tensors,
     variant.executable =
         std::make_unique<Executable>(getBytes(tensors.at(own->code)));
     variant.executable->checkProcessor();
+    if (own->suits_graph)
+      variant.graphs = std::make_unique<Graphs>(*variant.executable);
     for (const auto &shape : own->shapes)
       variant.shapes.push_back(shape->sizes);
     if (own->conditions)
@@ -172,9 +174,15 @@ static bool mayOverlap(const at::Tensor &a, const at::Tensor &b) {
   return a.is_alias_of(b) && !endsBefore(a, b) && !endsBefore(b, a);
 }
 
+void Entry::forgetGraphs() {
+  for (Variant &variant : variants)
+    if (variant.graphs)
+      variant.graphs = std::make_unique<Graphs>(*variant.executable);
+}
+
 NamedTensors Entry::run(const Variant &variant,
                         const std::vector<at::Tensor> &given,
-                        Driver *driver) const {
+                        Means means) const {
   std::vector<at::Tensor> plain(given.size());
   std::ranges::transform(given, inputs, plain.begin(), makePlain);
   for (size_t position : variant.written)
@@ -197,7 +205,13 @@ NamedTensors Entry::run(const Variant &variant,
     arguments.push_back(source.kind == SourceKind::Number
                             ? c10::IValue(fetch(source).item())
                             : c10::IValue(fetch(source)));
-  results = variant.executable->run(std::move(arguments), driver);
+  std::variant<Graphs::Values, Graphs::Refusal> outcome =
+      Graphs::Refusal::ThisCall;
+  if (variant.graphs && means.record)
+    outcome = variant.graphs->run(arguments, means.record);
+  results = outcome.index()
+                ? variant.executable->run(std::move(arguments), means.driver)
+                : std::get<0>(std::move(outcome));
 
   for (size_t position : variant.written)
     if (!plain.at(position).is_alias_of(given[position]))
@@ -218,7 +232,7 @@ NamedTensors Entry::run(const Variant &variant,
 }
 
 NamedTensors Entry::run(const std::vector<at::Tensor> &given,
-                        c10::DeviceType device, Driver *driver) const {
+                        c10::DeviceType device, Means means) const {
   auto fits = [](const at::Tensor &tensor, const std::vector<int64_t> &shape) {
     return std::ranges::equal(tensor.sizes(), shape,
                               [](int64_t size, int64_t expected) {
@@ -235,7 +249,7 @@ NamedTensors Entry::run(const std::vector<at::Tensor> &given,
       continue;
     }
     try {
-      return run(variant, given, driver);
+      return run(variant, given, means);
     } catch (const NotApplicable &error) {
       reason = c10::str(": it relies on ", error.what());
     } catch (const LayoutsChanged &error) {

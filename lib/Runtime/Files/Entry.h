@@ -13,6 +13,12 @@ namespace husk::runtime {
 
 class Entry {
 public:
+  /// How a call reaches the GPU.
+  struct Means {
+    Driver *driver;
+    const Graphs::Recorder &record;
+  };
+
   Entry(const schema::EntryT &fields, const NamedTensors &tensors,
         Store &store);
 
@@ -20,7 +26,8 @@ public:
   /// fit.
   std::vector<at::Tensor> arrange(const NamedTensors &given) const;
   NamedTensors run(const std::vector<at::Tensor> &given, c10::DeviceType device,
-                   Driver *driver) const;
+                   Means means) const;
+  void forgetGraphs();
   std::optional<c10::ScalarType> getAutocast() const {
     return variants.at(0).conditions.autocast;
   }
@@ -41,6 +48,8 @@ private:
   /// What was compiled for some of the sizes that the entry point takes.
   struct Variant {
     std::unique_ptr<Executable> executable;
+    /// Null unless it suits them.
+    std::unique_ptr<Graphs> graphs;
     /// For each input, its sizes, with -1 for any.
     std::vector<std::vector<int64_t>> shapes;
     Conditions conditions;
@@ -53,7 +62,7 @@ private:
   };
 
   NamedTensors run(const Variant &variant, const std::vector<at::Tensor> &given,
-                   Driver *driver) const;
+                   Means means) const;
 
   std::vector<Variant> variants;
 };

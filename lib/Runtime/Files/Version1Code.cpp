@@ -122,6 +122,7 @@ static void translateAction(const Json &old, schema::ActionUnion &action) {
     old.at("callees").get_to(call.callees);
     old.at("limits").get_to(call.limits);
     call.unfused = old.at("unfused");
+    call.weights = 1;
     call.sources = old.at("sources");
     call.weight_rows = old.at("weight_rows");
     call.description = old.at("description");

@@ -22,11 +22,20 @@ Frame Function::enter(std::vector<c10::IValue> arguments,
   return frame;
 }
 
-c10::IValue Function::call(std::vector<c10::IValue> arguments,
-                           RunContext context) const {
+static std::vector<c10::IValue> collect(Frame &frame,
+                                        const Registers &results) {
+  std::vector<c10::IValue> values;
+  values.reserve(results.size());
+  for (uint32_t index : results)
+    values.push_back(frame[index]);
+  return values;
+}
+
+std::vector<c10::IValue> Function::call(std::vector<c10::IValue> arguments,
+                                        RunContext context) const {
   Frame frame = enter(std::move(arguments), context);
   body.run(frame);
-  return std::move(frame[results.at(0)]);
+  return collect(frame, results);
 }
 
 std::vector<c10::IValue> Function::finish(Frame frame) const {
@@ -53,11 +62,7 @@ std::vector<c10::IValue> Function::finish(Frame frame) const {
     throw RolledBack(own ? own->what_without_backtrace() : error.what());
   }
   swapBuffers();
-  std::vector<c10::IValue> values;
-  values.reserve(results.size());
-  for (uint32_t index : results)
-    values.push_back(frame[index]);
-  return values;
+  return collect(frame, results);
 }
 
 } // namespace husk::runtime

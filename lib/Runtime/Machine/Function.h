@@ -18,9 +18,9 @@ public:
   Frame enter(std::vector<c10::IValue> arguments, RunContext context) const;
   /// Runs the rest.
   std::vector<c10::IValue> finish(Frame frame) const;
-  /// Runs all of a function that has one result, and no effect to undo.
-  c10::IValue call(std::vector<c10::IValue> arguments,
-                   RunContext context) const;
+  /// Runs all of a function whose caller undoes its effects.
+  std::vector<c10::IValue> call(std::vector<c10::IValue> arguments,
+                                RunContext context) const;
 
 private:
   size_t numRegisters, numArguments;

@@ -60,9 +60,9 @@ Library::Library(const schema::ExecutableT &program)
 const GPUKernel &Library::getGPUKernel(const std::string &name) const {
   for (const auto &own : program.gpu_kernels)
     if (own->name == name)
-      return GPUKernel::intern({name, own->ptx,
-                                static_cast<int>(own->capability), own->threads,
-                                own->shared_bytes, own->awaits});
+      return GPUKernel::intern(
+          {name, own->ptx, static_cast<int>(own->capability), own->threads,
+           own->shared_bytes, own->awaits, own->is_specific});
   TORCH_CHECK(false, "the program has no kernel ", name);
 }
 

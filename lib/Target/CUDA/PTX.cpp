@@ -45,9 +45,9 @@ llvm::Expected<int> husk::getCapability(StringRef architecture) {
 }
 
 /// For the newest architecture up to `capability` that LLVM knows. The driver
-/// compiles PTX for any later one.
+/// compiles PTX for any later one, unless it is `specific`.
 static llvm::Expected<std::unique_ptr<llvm::TargetMachine>>
-createMachine(int capability) {
+createMachine(int capability, bool specific) {
   initializeTargets();
   llvm::Triple triple("nvptx64-nvidia-cuda");
   std::string error;
@@ -62,7 +62,8 @@ createMachine(int capability) {
   while (capability > kLeastCapability && !known->isCPUStringValid(getName()))
     --capability;
   return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(
-      triple, getName(), "", llvm::TargetOptions(), std::nullopt));
+      triple, specific ? getName() + "a" : getName(), specific ? "+ptx80" : "",
+      llvm::TargetOptions(), std::nullopt));
 }
 
 static std::unique_ptr<llvm::Module> translate(gpu::GPUModuleOp kernels,
@@ -80,6 +81,8 @@ static std::unique_ptr<llvm::Module> translate(gpu::GPUModuleOp kernels,
   populateGpuToNVVMConversionPatterns(converter, patterns);
   LLVMConversionTarget target(*context);
   configureGpuToNVVMConversionLegality(target);
+  target.addLegalOp<LLVM::SqrtOp>(); // It is an instruction, and needs no
+                                     // libdevice.
   if (failed(applyPartialConversion(*copy, target, std::move(patterns))))
     return nullptr;
 
@@ -111,7 +114,7 @@ FailureOr<PTXKernels> husk::compileToPTX(ModuleOp module) {
       getCapability(target ? target.getChip() : "");
   if (!capability)
     return report(capability.takeError());
-  auto machine = createMachine(*capability);
+  auto machine = createMachine(*capability, /*specific=*/false);
   if (!machine)
     return report(machine.takeError());
 
@@ -127,7 +130,8 @@ FailureOr<PTXKernels> husk::compileToPTX(ModuleOp module) {
       awaits |= op.getKind() == NVVM::GridDepActionKind::wait;
     });
     compiled.kernels[names.emplace_back(function.getName())] = {
-        "", block->front(), shared ? shared.getInt() : 0, awaits};
+        "", block->front(), shared ? shared.getInt() : 0, awaits,
+        function->hasAttr(kSpecificAttr)};
   }
 
   llvm::LLVMContext context;
@@ -138,11 +142,13 @@ FailureOr<PTXKernels> husk::compileToPTX(ModuleOp module) {
   translated->setDataLayout((*machine)->createDataLayout());
   if (llvm::Error error = optimize(*translated, **machine))
     return report(std::move(error));
-  llvm::Expected<Listings> listings =
-      emitListings(*translated, **machine, names);
-  if (!listings)
-    return report(listings.takeError());
-  for (auto &[name, text] : *listings)
-    compiled.kernels[name].text = std::move(text);
+  for (auto &[name, kernel] : compiled.kernels) {
+    auto own = createMachine(*capability, kernel.isSpecific);
+    llvm::Expected<std::string> text =
+        own ? emitListing(*translated, **own, name, names) : own.takeError();
+    if (!text)
+      return report(text.takeError());
+    kernel.text = std::move(*text);
+  }
   return compiled;
 }

@@ -66,20 +66,25 @@ Expected<std::string> husk::emit(Module &module, TargetMachine &machine,
   return text.str().str();
 }
 
+Expected<std::string> husk::emitListing(Module &module, TargetMachine &machine,
+                                        StringRef name,
+                                        ArrayRef<std::string> names) {
+  ValueToValueMapTy mapping;
+  std::unique_ptr<Module> alone =
+      CloneModule(module, mapping, [&](const GlobalValue *value) {
+        return value->getName() == name;
+      });
+  for (const std::string &other : names)
+    if (other != name)
+      alone->getFunction(other)->eraseFromParent();
+  return emit(*alone, machine, CodeGenFileType::AssemblyFile);
+}
+
 Expected<Listings> husk::emitListings(Module &module, TargetMachine &machine,
                                       ArrayRef<std::string> names) {
   Listings listings;
   for (const std::string &name : names) {
-    ValueToValueMapTy mapping;
-    std::unique_ptr<Module> alone =
-        CloneModule(module, mapping, [&](const GlobalValue *value) {
-          return value->getName() == name;
-        });
-    for (const std::string &other : names)
-      if (other != name)
-        alone->getFunction(other)->eraseFromParent();
-    Expected<std::string> text =
-        emit(*alone, machine, CodeGenFileType::AssemblyFile);
+    Expected<std::string> text = emitListing(module, machine, name, names);
     if (!text)
       return text.takeError();
     listings[name] = std::move(*text);

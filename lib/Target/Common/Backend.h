@@ -35,6 +35,12 @@ llvm::Expected<Listings> emitListings(llvm::Module &module,
                                       llvm::TargetMachine &machine,
                                       llvm::ArrayRef<std::string> names);
 
+/// The same for `name` alone, which is among `names`.
+llvm::Expected<std::string> emitListing(llvm::Module &module,
+                                        llvm::TargetMachine &machine,
+                                        llvm::StringRef name,
+                                        llvm::ArrayRef<std::string> names);
+
 } // namespace husk
 
 #endif // HUSK_LIB_TARGET_COMMON_BACKEND_H

@@ -127,9 +127,15 @@ static void serializeCheckedCall(CheckedCallOp op, schema::CheckedCallT &out) {
   out.limits = op.getLimits();
   out.unfused = op.getUnfused().value_or("");
   out.sources = op.getSources().size();
-  PackedType type = op.getWeight().getType();
+  out.weights = op.getWeights().size();
+  out.dims = op.getDims();
+  if (std::optional<StringRef> kernel = op.getKernel()) {
+    out.description = ("the CUDA kernel " + *kernel).str();
+    return;
+  }
+  auto type = cast<PackedType>(op.getWeights().front().getType());
   out.weight_rows = type.getRows();
-  Operation *pack = op.getWeight().getDefiningOp();
+  Operation *pack = op.getWeights().front().getDefiningOp();
   auto kernel = pack ? pack->getAttrOfType<StringAttr>(kKernelAttr) : nullptr;
   out.description = llvm::formatv("the CUDA code for a {0} x {1} weight ({2})",
                                   type.getRows(), type.getColumns(),
@@ -235,7 +241,13 @@ LogicalResult husk::serializeAction(Operation *op, schema::ActionUnion &out) {
         launch.with_next = own.getWithNext();
       })
       .Case([&](GPULaunchOp own) {
-        choose<GPULaunchT>(out).kernel = getKernel(own);
+        auto &launch = choose<GPULaunchT>(out);
+        launch.kernel = getKernel(own);
+        launch.outputs = own.getOutputs().size();
+        launch.counts = own.getCounts();
+        for (OpOperand &operand : own.getInputsMutable())
+          if (isa<PackedType>(operand.get().getType()))
+            launch.packed.push_back(operand.getOperandNumber());
       })
       .Case([&](MapLaunchOp own) {
         auto &launch = choose<MapLaunchT>(out);

@@ -93,7 +93,7 @@ static void serializeValueGuard(AssumeValueOp op, const Aliasing &aliasing,
   bool isRandom = false;
   for (size_t next = 0; next < values.size(); ++next) {
     Value value = values[next];
-    SmallVector<Operation *> sources(aliasing.getWriters(value));
+    SmallVector<Operation *> sources = aliasing.getAllWriters(value);
     if (Operation *source = value.getDefiningOp())
       sources.push_back(source);
     // A kernel fills what has been allocated.
@@ -169,6 +169,25 @@ static schema::CaptureObstacle findCaptureObstacle(func::FuncOp entry,
   return devices.size() > 1 ? SeveralGPUs : Absent;
 }
 
+static bool suitsGraph(func::FuncOp entry) {
+  constexpr int64_t kMinLaunches = 8, kMaxElements = 1 << 26;
+  int64_t launches = 0, elements = 0;
+  auto isFixed = [](Type type) {
+    auto tensor = dyn_cast<husk::TensorType>(type);
+    return tensor ? tensor.hasStaticShape() : isa<PackedType>(type);
+  };
+  for (Operation &op : entry.front()) {
+    auto call = dyn_cast<TorchOp>(op);
+    launches += isa<CheckedCallOp>(op) || (call && call.getAliases().empty());
+    for (Type type : op.getResultTypes())
+      if (auto tensor = dyn_cast<husk::TensorType>(type);
+          tensor && tensor.hasStaticShape())
+        elements += tensor.getNumElements();
+  }
+  return llvm::all_of(entry.getArgumentTypes(), isFixed) &&
+         launches >= kMinLaunches && elements <= kMaxElements;
+}
+
 static void serializeBackward(func::FuncOp entry, schema::BoundaryT &out) {
   auto outputs = entry->getAttrOfType<DenseI64ArrayAttr>(kOutputsAttr);
   auto saved = entry->getAttrOfType<DenseI64ArrayAttr>(kSavedAttr);
@@ -197,7 +216,7 @@ LogicalResult husk::serializeBoundary(func::FuncOp entry,
       source.kind = schema::ReferenceKind::Packed;
       source.number = pack.getInt();
     }
-    if (!aliasing.getWriters(entry.getArgument(position)).empty())
+    if (!aliasing.getAllWriters(entry.getArgument(position)).empty())
       out.written.push_back(position);
   }
   for (Value value : entry.front().getTerminator()->getOperands()) {
@@ -213,5 +232,7 @@ LogicalResult husk::serializeBoundary(func::FuncOp entry,
   serializeWeights(entry, out);
   serializeBackward(entry, out);
   out.capture_obstacle = findCaptureObstacle(entry, aliasing);
+  out.suits_graph = out.capture_obstacle == schema::CaptureObstacle::Absent &&
+                    suitsGraph(entry);
   return success();
 }

@@ -28,20 +28,23 @@ static LogicalResult serializeFunctions(func::FuncOp entry,
   entry.walk([&](Operation *op) {
     if (auto pack = dyn_cast<PackOp>(op))
       recipes.insert(pack.getRecipe());
-    if (auto call = dyn_cast<CheckedCallOp>(op)) {
-      callees.insert_range(
-          call.getCallees().getAsValueRange<FlatSymbolRefAttr>());
-      if (std::optional<StringRef> unfused = call.getUnfused())
-        callees.insert(*unfused);
-    }
     for (Type type : op->getResultTypes())
       if (auto tensor = dyn_cast<husk::TensorType>(type))
         out.follows_arguments |= tensor.getDevice() == "cuda";
   });
+  auto addCallees = [&](CheckedCallOp call) {
+    callees.insert_range(
+        call.getCallees().getAsValueRange<FlatSymbolRefAttr>());
+    if (std::optional<StringRef> unfused = call.getUnfused())
+      callees.insert(*unfused);
+  };
+  entry.walk(addCallees);
   callees.insert_range(recipes);
   SymbolTable symbols(entry->getParentOp());
-  for (StringRef name : callees) {
+  for (size_t next = 0; next < callees.size(); ++next) {
+    StringRef name = callees[next];
     auto function = symbols.lookup<func::FuncOp>(name);
+    function.walk(addCallees);
     if (failed(serializeFunction(function, append(out.functions))))
       return failure();
     if (recipes.contains(name))
@@ -69,6 +72,7 @@ FailureOr<std::string> husk::serializeExecutable(func::FuncOp entry,
     kernel.threads = own.threads;
     kernel.shared_bytes = own.sharedBytes;
     kernel.awaits = own.awaits;
+    kernel.is_specific = own.isSpecific;
   }
   out.image.assign(image.bytes.begin(), image.bytes.end());
   out.architecture = image.architecture;

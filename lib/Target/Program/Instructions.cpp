@@ -48,8 +48,9 @@ FunctionWriter::FunctionWriter(func::FuncOp function)
     auto call = dyn_cast<TorchOp>(op);
     // A frozen program has no eager run to fall back on. It fails as eager
     // does.
-    bool mayFail =
-        call ? call.checksValues() : isa<arith::ArithDialect>(op->getDialect());
+    bool mayFail = call ? call.checksValues()
+                        : isa<arith::ArithDialect>(op->getDialect()) &&
+                              !isa<arith::ConstantOp>(op);
     if (isa<AssumeOp, AssumeValueOp>(op) ||
         (mayFail && !function->hasAttr(kFrozenAttr)))
       lastCheck = body.findAncestorOpInBlock(*op);
@@ -76,7 +77,7 @@ void FunctionWriter::writeEffects(TorchOp op, schema::CallT &out) {
                    (!op.getAliases().empty() &&
                     llvm::any_of(op.getResults(), [&](Value view) {
                       return visible.contains(aliasing.getStorage(view)) ||
-                             !aliasing.getWriters(view).empty();
+                             !aliasing.getAllWriters(view).empty();
                     }));
   using enum schema::Autograd;
   out.autograd = op.getGrad() ? Record : isTracked ? Track : Skip;
@@ -151,6 +152,8 @@ LogicalResult FunctionWriter::writeInstruction(Operation *op,
     return failure();
   if (auto call = dyn_cast<TorchOp>(op))
     writeEffects(call, *out.action.AsCall());
+  if (schema::CheckedCallT *call = out.action.AsCheckedCall())
+    call->saves = lastCheck && !comesBefore(lastCheck, op);
   return success();
 }
 
@@ -170,7 +173,7 @@ LogicalResult FunctionWriter::write(schema::FunctionT &out) {
       return failure();
   }
   for (BlockArgument argument : body.getArguments())
-    if (!aliasing.getWriters(argument).empty())
+    if (!aliasing.getAllWriters(argument).empty())
       out.written.push_back(argument.getArgNumber());
   out.arguments = body.getNumArguments();
   out.results = getRegisters(body.getTerminator()->getOperands());

@@ -289,6 +289,7 @@ class Boundary:
     weights: tuple[WeightUse, ...] = ()
     backward: Backward | None = None
     capture_obstacle: CaptureObstacle = CaptureObstacle.ABSENT
+    suits_graph: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -382,6 +383,9 @@ class MapLaunch:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GPULaunch:
     kernel: str = ""
+    outputs: int = 0
+    packed: tuple[int, ...] = ()
+    counts: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -389,7 +393,10 @@ class CheckedCall:
     callees: tuple[str, ...] = ()
     limits: tuple[int, ...] = ()
     unfused: str = ""
+    weights: int = 0
     sources: int = 0
+    dims: tuple[int, ...] = ()
+    saves: bool = False
     weight_rows: int = 0
     description: str = ""
 
@@ -482,6 +489,7 @@ class GPUKernel:
     threads: int = 0
     shared_bytes: int = 0
     awaits: bool = False
+    is_specific: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -543,6 +551,7 @@ class Variant:
     written: tuple[int, ...] = ()
     outputs: tuple[Assignment, ...] = ()
     updates: tuple[Assignment, ...] = ()
+    suits_graph: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

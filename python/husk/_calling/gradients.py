@@ -11,6 +11,7 @@ from husk._base.internals import DisableTorchFunction
 from husk._base.native import native
 from husk._base.schema import ReferenceKind
 from husk._driver.builds import Builds
+from husk._driver.products import describe_product
 from husk._trace.backward import Differentiation
 from husk._trace.snapshot import FakeTensor
 from husk._trace.tensors import has_dispatch
@@ -105,8 +106,9 @@ class Gradients:
         return tangent  # type: ignore[no-any-return]
 
     def _warn_of_unfused(self, backward: Builds) -> None:
-        fused = {product.name for product in self._builds.report().fused}
-        if slow := [product for product in backward.report().unfused if product.name in fused]:
+        fused = {name for name, use in self._builds.list_uses() if use.kernel}
+        unfused = ((name, use) for name, use in backward.list_uses() if not use.kernel)
+        if slow := [describe_product(name, use) for name, use in unfused if name in fused]:
             self._warn(
                 f"{slow[0].source}: {len(slow)} of the products with quantized weights run unfused "
                 f"in the backward pass: for {slow[0].name}, {slow[0].reason}"

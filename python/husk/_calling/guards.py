@@ -43,15 +43,15 @@ def read_guards(boundary: Boundary, trace: Trace) -> dict[str, Facts]:
 def build_guard(
     checks: Mapping[str, Facts], wanted: Iterable[str]
 ) -> tuple[native.Guard, list[str]]:
-    """Each of `checks` is a class or is held by an earlier one. What they hold may be anything if
-    it is not among them. Also gives the name of each of the guard's nodes."""
-    held: dict[Any, None] = {ARGUMENTS: None}
+    """Each of `checks` is a class or is held by an earlier one, or else it is left out. Also gives
+    the name of each of the guard's nodes."""
+    held: set[str | int] = {ARGUMENTS}
     reached = {}
     for name, facts in checks.items():
         if name in held or facts.kind is Kind.CLASS:
             reached[name] = facts
-            held |= {own: None for _, own in facts.entries.values() if type(own) is str}
-    names = list(reached | held)
+            held.update(own for _, own in facts.entries.values())
+    names = list(reached)
     indices = {name: index for index, name in enumerate(names)}
 
     nodes = []
@@ -61,7 +61,6 @@ def build_guard(
             entries[kind].append((key, literal, indices[own] if isinstance(own, str) else own))
         attributes, items, slots = entries.values()
         nodes.append((facts.kind, facts.cls, facts.tensor, attributes, items, slots))
-    nodes += [(Kind.ANYTHING, object, None, [], [], [])] * (len(names) - len(reached))
     return native.Guard(nodes, [indices[name] for name in wanted]), names
 
 

@@ -11,7 +11,7 @@ from husk._base.internals import DisableTorchDispatch, DisableTorchFunction
 from husk._base.native import native
 from husk._calling.epilogue import Epilogue
 from husk._calling.gradients import Gradients, Run
-from husk._calling.graphs import Graphs
+from husk._calling.graphs import Graphs, are_graphs_wanted
 from husk._calling.guards import build_guard, read_guards
 from husk._calling.simulation import make_driver
 from husk._driver.builds import Builds
@@ -83,10 +83,13 @@ class Specialization(Guarded):
         self.refusal, self.target = builds.refusal, builds.target
         self.reads_values = bool(builds.boundary.value_guards)
         self._run: Run = native.Executable.run
-        if options.captures and builds.uses_gpu:
+        if builds.uses_gpu and (
+            options.captures or (builds.boundary.suits_graph and are_graphs_wanted())
+        ):
             self._run = Graphs(
                 builds.boundary.capture_obstacle,
                 lambda reason: warn(f"{source_line}: it runs without a CUDA graph, since {reason}"),
+                options.captures,
             ).run
         self.emit, self.report, self.list_uses = builds.emit, builds.report, builds.list_uses
         self._epilogue = Epilogue(builds.boundary, trace)

@@ -10,6 +10,7 @@ from husk._base.native import native
 from husk._base.schema import Boundary, Cause, Measurement, Obstacle, WeightUse
 from husk._driver.compiler import Measured, compile_module, compile_program
 from husk._driver.gpus import apply_devices
+from husk._driver.library_ops import list_library_ops
 from husk._driver.options import Options
 from husk._driver.products import describe_product
 from husk._trace import Trace
@@ -26,7 +27,7 @@ class _Build:
     """A program with the kernels for one set of layouts."""
 
     measured: Measured
-    boundary: Boundary
+    program: schema.Compiled
     executable: native.Executable
 
 
@@ -48,7 +49,7 @@ class Builds:
         self._build = self._compile(())
         self._builds: dict[Measured, _Build] = {}
         #: All builds take and return the same.
-        self.boundary = self._build.boundary
+        self.boundary = self._build.program.boundary
         uses = self.boundary.weights
         self._weights = [self._weight_names[use.source] for use in uses]
         #: Why the GPU gets no kernels, if it has any use for them.
@@ -102,7 +103,7 @@ class Builds:
 
     def _compile(self, measured: Measured) -> _Build:
         program = compile_program(self._text, measured, self._options, self._source_line)
-        return _Build(measured, program.boundary, native.Executable(program.executable))
+        return _Build(measured, program, native.Executable(program.executable))
 
     def freeze(self, unfixed: set[int]) -> tuple[schema.Compiled, Uses]:
         """The program that takes the weights as they have been packed. Products that read one of
@@ -132,7 +133,7 @@ class Builds:
         return output.decode()
 
     def list_uses(self) -> Uses:
-        return list(zip(self._weights, self._build.boundary.weights, strict=True))
+        return list(zip(self._weights, self._build.program.boundary.weights, strict=True))
 
     def report(self) -> Report:
         products = [describe_product(name, use) for name, use in self.list_uses()]
@@ -141,6 +142,7 @@ class Builds:
             [product for product in products if not product.kernel],
             self._build.executable.packed_bytes(),
             specialized=self._specialized,
+            library_ops=list_library_ops(self._build.program.executable),
         )
 
 

@@ -36,8 +36,9 @@ def apply_devices(
     if not gpus:
         return options, None
     options = dataclasses.replace(options, moves_to_gpu=False)
+    without_kernels = dataclasses.replace(options, optimizes=False)
     if torch.version.hip:
-        return options, Obstacle(cause=Cause.FOREIGN_GPU)
+        return without_kernels, Obstacle(cause=Cause.FOREIGN_GPU)
     if options.gpu or not torch.cuda.is_available():  # Fake tensors need no GPU.
         return options, None
     # PTX for one architecture runs on all later ones.
@@ -45,5 +46,5 @@ def apply_devices(
     major, minor = torch.cuda.get_device_capability(oldest)
     capability = f"sm_{major}{minor}"
     if 10 * major + minor < _OLDEST:
-        return options, Obstacle(cause=Cause.OLD_GPU, detail=f"{oldest} is {capability}")
+        return without_kernels, Obstacle(cause=Cause.OLD_GPU, detail=f"{oldest} is {capability}")
     return dataclasses.replace(options, gpu=capability), None

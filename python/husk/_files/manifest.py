@@ -2,6 +2,8 @@
 
 from husk._base import schema
 from husk._base.native import native
+from husk._driver.library_ops import list_library_ops
+from husk._files.contents import to_bytes
 from husk.report import Product, Report
 
 
@@ -28,6 +30,12 @@ def list_products(manifest: schema.Manifest) -> list[Product]:
     ]
 
 
+def _measure(variant: schema.Variant) -> tuple[bool, int, int]:
+    """Fixed sizes come before free ones, and empty inputs last."""
+    sizes = [size for shape in variant.shapes for size in shape.sizes]
+    return 0 in sizes, sizes.count(-1), sum(sizes)
+
+
 def read_report(file: native.ProgramFile) -> Report:
     manifest, tensors = read_manifest(file), file.tensors
     products = list_products(manifest)
@@ -35,4 +43,9 @@ def read_report(file: native.ProgramFile) -> Report:
         [product for product in products if product.kernel],
         [product for product in products if not product.kernel],
         sum(tensors[name].nbytes for name in manifest.packed),
+        library_ops=[
+            name
+            for entry in manifest.entries
+            for name in list_library_ops(to_bytes(tensors[min(entry.variants, key=_measure).code]))
+        ],
     )

@@ -60,6 +60,7 @@ class VariantWriter:
             written=tuple(own.position for own in written if own.kind is SourceKind.INPUT),
             outputs=tuple(map(self._assign, encoder.tensors, encoder.tensors.values())),
             updates=tuple(self._assign(self._locate(a).stored, b) for a, b in effects.updates),
+            suits_graph=boundary.suits_graph and not effects.updates,
         )
         outputs = tuple(
             schema.Output(

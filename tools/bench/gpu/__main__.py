@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import husk
-from bench.gpu import llama, products, tuning
+from bench.gpu import layer, llama, products, tuning
 from bench.gpu.machine import Machine
 
 
@@ -26,13 +26,15 @@ def measure(machine: Machine, arguments: argparse.Namespace) -> Iterator[tuple[s
         )
         return
     layers = arguments.layers or (1 if machine.simulates else 32)
-    model = llama.Contest(machine, layers) if arguments.only != "products" else None
-    contests = products.prepare(machine) if arguments.only != "model" else []
+    model = llama.Contest(machine, layers) if arguments.only in (None, "model") else None
+    contests = products.prepare(machine) if arguments.only in (None, "products") else []
     if model:
         model.wait()  # Nothing is timed while anything compiles.
         yield "model", model.run()
     for contest in contests:
         yield "{} x {}".format(*contest.shape), contest.run()
+    if arguments.only in (None, "layer"):
+        yield "layer", layer.run(machine)
 
 
 def main() -> None:
@@ -41,7 +43,7 @@ def main() -> None:
         "--simulate", action="store_true", help="run small sizes on the CPU, untimed"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
-    parser.add_argument("--only", choices=("products", "model"))
+    parser.add_argument("--only", choices=("products", "layer", "model"))
     parser.add_argument(
         "--layers", type=int, choices=range(1, 33), metavar="N", help="of the model"
     )

@@ -24,7 +24,7 @@ from husk._driver.options import Options
 
 TUNED = ("int4", "4-bit table", "int8")
 #: For the most rows of each tier, the tiles to try.
-TILES = {8: [8], 16: [16], 32: [16, 32], 64: [32, 64], 128: [32, 64], 256: [64]}
+TILES = {8: [8], 16: [16], 32: [16, 32], 64: [32, 64], 128: [64, 128], 256: [128], 512: [128]}
 STAGES = (2, 3, 4, 6)
 #: The outputs and the inputs that a block takes at a time.
 _SIDE = 128

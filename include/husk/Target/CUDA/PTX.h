@@ -20,6 +20,8 @@ struct PTXKernel {
   int64_t threads = 0, sharedBytes = 0;
   /// Whether it waits by itself for the kernels before it.
   bool awaits = false;
+  /// Whether it runs on its own architecture alone.
+  bool isSpecific = false;
 };
 
 struct PTXKernels {

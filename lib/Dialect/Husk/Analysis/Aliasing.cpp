@@ -13,6 +13,15 @@ SmallVector<TorchOp> husk::listCalls(Block &block) {
   return calls;
 }
 
+/// What `op` writes to, if it is a kernel's form of `index_copy_`.
+static SmallVector<Value> getTargets(Operation *op) {
+  if (auto put = dyn_cast<PutRowsOp>(op))
+    return {put.getTarget()};
+  auto call = dyn_cast<CheckedCallOp>(op);
+  return call ? llvm::to_vector_of<Value>(call.getTargets())
+              : SmallVector<Value>();
+}
+
 Aliasing::Aliasing(Block &block) {
   SmallVector<TorchOp> calls = listCalls(block);
   for (TorchOp op : calls)
@@ -29,6 +38,10 @@ Aliasing::Aliasing(Block &block) {
   for (TorchOp op : calls)
     for (int64_t number : op.getWrites())
       writers[getStorage(op.getOperand(number))].push_back(op);
+  block.walk([&](Operation *op) {
+    for (Value target : getTargets(op))
+      kernelWriters[getStorage(target)].push_back(op);
+  });
 }
 
 void Aliasing::addAlias(Value value, Value other) {
@@ -53,7 +66,7 @@ SmallVector<Value> Aliasing::getAliases(Value value) const {
 bool Aliasing::isExternal(Value value) const {
   return llvm::any_of(getAliases(value), [](Value alias) {
     return !isa_and_present<TorchOp, DequantMatmulOp, DequantRowsOp, AllocOp,
-                            CheckedCallOp, MapOp, AttentionOp>(
+                            CheckedCallOp, MapOp, AttentionOp, GroupOp>(
         alias.getDefiningOp());
   });
 }
@@ -65,7 +78,7 @@ bool Aliasing::isPrivate(Value value) const {
       return user->hasTrait<OpTrait::IsTerminator>();
     return call.getGrad() || !call.isKnown() || call.is(Operator::Rebinds);
   };
-  return !isExternal(value) && getWriters(value).empty() &&
+  return !isExternal(value) && getAllWriters(value).empty() &&
          llvm::none_of(getAliases(value), [&](Value alias) {
            return llvm::any_of(alias.getUsers(), mayKeep);
          });
@@ -76,11 +89,21 @@ ArrayRef<TorchOp> Aliasing::getWriters(Value value) const {
   return found == writers.end() ? ArrayRef<TorchOp>() : found->second;
 }
 
+SmallVector<Operation *> Aliasing::getAllWriters(Value value) const {
+  SmallVector<Operation *> all(getWriters(value));
+  llvm::append_range(all, kernelWriters.lookup(getStorage(value)));
+  return all;
+}
+
+/// Whether `op` holds a call that `matches`, or a kernel's write.
 static bool hasCall(Operation *op, function_ref<bool(TorchOp)> matches) {
-  return !isa<MapOp>(op) && op->walk([&](TorchOp call) {
-                                return matches(call) ? WalkResult::interrupt()
-                                                     : WalkResult::advance();
-                              }).wasInterrupted();
+  auto visit = [&](Operation *inner) {
+    auto call = dyn_cast<TorchOp>(inner);
+    return (call ? matches(call) : !getTargets(inner).empty())
+               ? WalkResult::interrupt()
+               : WalkResult::advance();
+  };
+  return !isa<MapOp>(op) && op->walk(visit).wasInterrupted();
 }
 
 static bool writes(TorchOp call) { return !call.getWrites().empty(); }

@@ -7,11 +7,11 @@
 using namespace mlir;
 using namespace husk;
 
-/// Floats on the CPU, in rows of a known width whose elements are adjacent.
+/// Floats in rows of a known width whose elements are adjacent.
 static bool hasPlainRows(Value value) {
   auto type = dyn_cast<husk::TensorType>(value.getType());
-  return type && isActivationType(type.getElementType()) &&
-         type.getDevice() == "cpu" && !type.getNeg() && getWidth(value) > 0 &&
+  return type && isActivationType(type.getElementType()) && !type.getNeg() &&
+         getWidth(value) > 0 &&
          (getWidth(value) == 1 || type.computeStrides().back() == 1);
 }
 
@@ -24,13 +24,61 @@ static bool isLastDim(TorchOp op, unsigned position, int64_t rank) {
   return dim && (dim.getInt() == -1 || dim.getInt() == rank - 1);
 }
 
+bool husk::isReduction(TorchOp op) {
+  using enum Meaning;
+  return llvm::is_contained({Sum, Mean, Max, Softmax, LayerNorm},
+                            op.getMeaning());
+}
+
+/// On a GPU one block takes all of a row that it reduces.
+static bool suitsDevice(TorchOp op) {
+  constexpr int64_t kMaxReducedWidth = 1 << 16;
+  auto getDevice = [](Value tensor) {
+    return cast<husk::TensorType>(tensor.getType()).getDevice();
+  };
+  StringRef device = getDevice(op.getResult(0));
+  return llvm::all_of(op.getOperands(),
+                      [&](Value own) { return getDevice(own) == device; }) &&
+         (device == "cpu" ||
+          (isGPU(device) && (!isReduction(op) ||
+                             getWidth(op.getOperand(0)) <= kMaxReducedWidth)));
+}
+
+bool husk::isDecodingAttention(Value query, Value keys, Value values,
+                               Value mask, husk::TensorType result) {
+  using enum AttentionOp::Dim;
+  constexpr int64_t kMaxQueries = 8, kMaxWidth = 256, kVectorBits = 128;
+  auto type = cast<husk::TensorType>(keys.getType());
+  Type element = type.getElementType();
+  if (!isGPU(type.getDevice()) || !isActivationType(element) ||
+      !type.isContiguous() || values.getType() != type ||
+      result.getShape() != getShape(query))
+    return false;
+  if (auto own =
+          mask ? cast<husk::TensorType>(mask.getType()) : husk::TensorType())
+    if (own.getRank() == 0 || own.getDevice() != type.getDevice() ||
+        (own.getElementType() != element &&
+         !own.getElementType().isInteger(1)) ||
+        ShapedType::isDynamicShape(own.getShape().drop_back().take_back(2)))
+      return false;
+  ArrayRef<int64_t> sizes = result.getShape();
+  std::optional<SmallVector<int64_t>> order = findDimOrder(result);
+  int64_t lanes = std::max(kVectorBits / element.getIntOrFloatBitWidth(),
+                           sizes[Width] > kMaxWidth / 2 ? 8 : int64_t{1});
+  return order && order->front() == Batch &&
+         sizes[Batch] == type.getShape()[Batch] && type.getShape()[Rows] != 0 &&
+         sizes[Rows] > 0 && sizes[Rows] <= kMaxQueries &&
+         sizes[Width] == getWidth(type) && sizes[Width] > 0 &&
+         sizes[Width] <= kMaxWidth && sizes[Width] % lanes == 0;
+}
+
 bool husk::isRowOp(TorchOp op) {
   using enum Meaning;
   if (op.getGrad() || op.getRaw() || op.getOrdered() || op.getConstant() ||
       op.getNumResults() == 0 || !op.getResults().drop_front().use_empty() ||
       op.getNumOperands() == 0 || !op.getAliases().empty() ||
       !hasPlainRows(op.getResult(0)) ||
-      !llvm::all_of(op.getOperands(), hasPlainRows))
+      !llvm::all_of(op.getOperands(), hasPlainRows) || !suitsDevice(op))
     return false;
   int64_t rank = std::ssize(getShape(op.getResult(0)));
   auto isOperand = [&](unsigned position) {

@@ -67,6 +67,7 @@ static constexpr auto kRules = std::to_array<Rule>(
      {kProductsAttr, Function, isListOf<UseAttr>,
       "a list of #husk.use on a function"},
      {kFrozenAttr, Function, is<UnitAttr>, "a mark on a function"},
+     {kSpecificAttr, Function, is<UnitAttr>, "a mark on a function"},
      {kSharedBytesAttr, Function, is<IntegerAttr>, "an integer on a function"},
      {kInstanceAttr, Argument, is<FlatSymbolRefAttr, LiteralAttr>,
       "an instance or a literal on an argument"},

@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Verification.h"
+#include "mlir/IR/Matchers.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "mlir/Interfaces/FunctionInterfaces.h"
 
@@ -158,6 +159,15 @@ const char *AttentionOp::findFault(Value query, Value keys, Value values,
                                        llvm::reverse(scores)))
     fits &= size == 1 || mayBeEqual(size, wanted);
   return fits ? nullptr : "a mask that can be broadcast to the scores";
+}
+
+std::optional<double> AttentionOp::findFixedScale() {
+  APFloat given(0.0);
+  if (!getScale())
+    return 1 / std::sqrt(getWidth(getQuery().getType()));
+  if (matchPattern(getScale(), m_ConstantFloat(&given)))
+    return given.convertToDouble();
+  return std::nullopt;
 }
 
 LogicalResult AttentionOp::verify() {

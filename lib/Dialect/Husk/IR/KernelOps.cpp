@@ -70,9 +70,10 @@ LogicalResult GPULaunchOp::verify() {
 }
 
 LogicalResult GPULaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyCallee(
-      *this, symbols, getKernel(),
-      getScalars().size() + getInputs().size() + getOutputs().size(), "kernel");
+  return verifyCallee(*this, symbols, getKernel(),
+                      getScalars().size() + getInputs().size() +
+                          getOutputs().size() + getCounts(),
+                      "kernel");
 }
 
 LogicalResult CheckedCallOp::verify() {
@@ -80,19 +81,25 @@ LogicalResult CheckedCallOp::verify() {
       !llvm::is_sorted(getLimits()))
     return emitOpError(
         "needs ascending limits for all its callees but the last");
-  if (getInput().getType().getRank() == 0)
-    return emitOpError("needs an input that has a first size");
+  if (getIndices().size() != getTargets().size() ||
+      getDims().size() != getTargets().size())
+    return emitOpError("needs indices and a dimension for each target");
+  if (!getKernel() && (getWeights().size() != 1 || getNumResults() != 1 ||
+                       getInput().getType().getRank() == 0))
+    return emitOpError("needs the name of its kernel, or else one weight, one "
+                       "result and an input with rows");
   return success();
 }
 
 LogicalResult CheckedCallOp::verifySymbolUses(SymbolTableCollection &symbols) {
   for (Attribute callee : getCallees())
-    if (failed(verifyCallee(*this, symbols, callee,
+    if (callee != getUnfusedAttr() &&
+        failed(verifyCallee(*this, symbols, callee,
                             getNumOperands() - getSources().size(),
                             "function")))
       return failure();
   if (!getUnfused())
     return success();
-  return verifyCallee(*this, symbols, getUnfusedAttr(), getNumOperands() - 1,
-                      "function");
+  return verifyCallee(*this, symbols, getUnfusedAttr(),
+                      getNumOperands() - getWeights().size(), "function");
 }

@@ -36,7 +36,8 @@ static std::optional<Level> findLastLevel(Operation *op) {
     return Level::Objects;
   if (isa<TangentsOp, GradientsOp, CheckpointOp>(op))
     return Level::Tensors;
-  if (isa<DequantMatmulOp, DequantRowsOp, MapOp, AttentionOp>(op))
+  if (isa<DequantMatmulOp, DequantRowsOp, MapOp, AttentionOp, GroupOp,
+          PutRowsOp>(op))
     return Level::Fused;
   return Level::Executable;
 }

@@ -77,3 +77,27 @@ func.func private @misspelt(%x: !husk.tensor<f32> {husk.sate})
 
 // expected-error @below {{has "husk.returns", which must be a list of objects, literals and results}}
 func.func private @no_such_result() attributes {husk.returns = [#husk.result<0>]}
+
+// -----
+
+func.func @group(%x: !husk.tensor<4xf32>) {
+  // expected-error @below {{must hold maps and writes of rows, or products}}
+  husk.group {
+    %y = husk.op "aten::sin"(%x) : (!husk.tensor<4xf32>) -> !husk.tensor<4xf32>
+    husk.yield
+  }
+  return
+}
+
+// -----
+
+!rows = !husk.tensor<2x4xf32>
+func.func @put_rows(%x: !rows, %cache: !husk.tensor<9x4xf32>, %at: !husk.tensor<3xi64>) {
+  husk.group {
+    // expected-error @below {{needs a source like the target, with a row for each index}}
+    husk.put_rows %x offset -1 view !rows into %cache[0] at %at
+        : !rows, !husk.tensor<9x4xf32>, !husk.tensor<3xi64>
+    husk.yield
+  }
+  return
+}

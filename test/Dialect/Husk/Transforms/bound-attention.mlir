@@ -1,13 +1,13 @@
 // RUN: husk-opt %s --husk-bound-attention --split-input-file | FileCheck %s
 
-!q = !husk.tensor<1x4x3x16xf16, device "cuda">
+!q = !husk.tensor<1x4x30x16xf16, device "cuda">
 !k = !husk.tensor<1x2x9x16xf16, device "cuda">
 !u = !husk.tensor<1x2x1x9x16xf16, device "cuda">
 !e = !husk.tensor<1x2x2x9x16xf16, strides [288, 144, 0, 16, 1], device "cuda">
 !c = !husk.tensor<1x2x2x9x16xf16, device "cuda">
 !r = !husk.tensor<1x4x9x16xf16, device "cuda">
-!m = !husk.tensor<3x9xf16, device "cuda">
-!sums = !husk.tensor<1x4x3xf32, device "cuda">
+!m = !husk.tensor<30x9xf16, device "cuda">
+!sums = !husk.tensor<1x4x30xf32, device "cuda">
 
 // CHECK-LABEL: @main
 func.func @main(%q: !q, %k: !k, %mask: !m) -> (!q, !q, !q, !sums) {
@@ -35,4 +35,27 @@ func.func @main(%q: !q, %k: !k, %mask: !m) -> (!q, !q, !q, !sums) {
   %flash:2 = husk.op "aten::_scaled_dot_product_flash_attention"(%q, %r, %r)
       : (!q, !r, !r) -> (!q, !sums)
   return %portable, %cudnn#0, %efficient#0, %flash#1 : !q, !q, !q, !sums
+}
+
+!one = !husk.tensor<1x4x1x16xf16, device "cuda">
+!any = !husk.tensor<1x4x1x16xf16, strides [?, ?, ?, ?], device "cuda">
+!row = !husk.tensor<1x1x1x9xf16, device "cuda">
+!wide = !husk.tensor<1x4x1x9xf16, strides [9, 0, 9, 1], device "cuda">
+
+// For few queries Husk has a kernel, whichever PyTorch has chosen.
+// CHECK-LABEL: @decode
+func.func @decode(%q: !one, %k: !r, %mask: !row) -> (!one, !one) {
+  // CHECK: %[[FIRST:.*]] = husk.attention %arg0, %arg1, %arg1 mask %arg2 :
+  %0 = husk.op "aten::expand"(%mask, [1, 4, 1, 9]) aliases [0] : (!row) -> !wide
+  %1:2 = husk.op "aten::_scaled_dot_product_efficient_attention"(%q, %k, %k, %0, false)
+      : (!one, !r, !r, !wide) -> (!one, !husk.tensor<1x4x0xf32, device "cuda">)
+
+  // It writes its result in the order that is wanted.
+  // CHECK: %[[SECOND:.*]] = husk.attention
+  // CHECK-NOT: copy_
+  %2 = husk.op "aten::scaled_dot_product_attention"(%q, %k, %k) : (!one, !r, !r) -> !any
+  %3 = husk.op "aten::empty_like"(%q) : (!one) -> !one
+  husk.op "aten::copy_"(%3, %2) writes [0] : (!one, !any) -> ()
+  // CHECK: return %[[FIRST]], %[[SECOND]]
+  return %1#0, %3 : !one, !one
 }

@@ -26,8 +26,10 @@ public:
   /// Whether no op writes to the storage of `value`, and nothing can see it
   /// before or after the block.
   bool isPrivate(mlir::Value value) const;
-  /// The ops that write to the storage of `value`, in order.
+  /// The `husk.op`s that write to the storage of `value`, in order.
   llvm::ArrayRef<TorchOp> getWriters(mlir::Value value) const;
+  /// Those, and then the ops that some have become for a GPU's kernels.
+  llvm::SmallVector<mlir::Operation *> getAllWriters(mlir::Value value) const;
 
   /// Records that `value`, which is new, shares the storage of `other`.
   void addAlias(mlir::Value value, mlir::Value other);
@@ -35,6 +37,8 @@ public:
 private:
   llvm::EquivalenceClasses<void *> classes;
   llvm::DenseMap<mlir::Value, llvm::SmallVector<TorchOp>> writers;
+  llvm::DenseMap<mlir::Value, llvm::SmallVector<mlir::Operation *>>
+      kernelWriters;
 };
 
 /// Whether `op`, or an op within it, writes to a tensor or is unknown.

@@ -12,6 +12,16 @@ namespace husk {
 /// operands, in a way that the body of a `husk.map` can say.
 bool isRowOp(TorchOp op);
 
+/// Whether a row of its result depends on more than one element of an
+/// operand's.
+bool isReduction(TorchOp op);
+
+/// Whether these are operands and the result of attention on a GPU for so few
+/// queries that Husk has a kernel for it.
+bool isDecodingAttention(mlir::Value query, mlir::Value keys,
+                         mlir::Value values, mlir::Value mask,
+                         TensorType result);
+
 /// The dimensions of a dense tensor, outermost first. Nothing if its type does
 /// not tell, or if its rows are not contiguous.
 std::optional<llvm::SmallVector<int64_t>> findDimOrder(TensorType type);

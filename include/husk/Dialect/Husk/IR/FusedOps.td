@@ -159,6 +159,9 @@ def Husk_MapOp : Husk_Op<"map", [IsolatedFromAbove]> {
           ::llvm::cast<::mlir::TypeAttr>(getViews()[input]).getValue());
     }
     ::mlir::Value getYielded() { return getBody().front().back().getOperand(0); }
+    bool hasReduction();
+    /// Whether each element comes from the same elements of the inputs alone.
+    bool isElementwise();
   }];
 }
 
@@ -195,6 +198,71 @@ def Husk_AttentionOp : Husk_Op<"attention", [AttrSizedOperandSegments]> {
     /// What about these operands the op does not take. Null if it takes them.
     static const char *findFault(::mlir::Value query, ::mlir::Value keys,
                                  ::mlir::Value values, ::mlir::Value mask);
+    /// Nothing if it is known only at run time.
+    ::std::optional<double> findFixedScale();
+  }];
+}
+
+def Husk_GroupOp : Husk_Op<"group", [RecursiveMemoryEffects, NoRegionArguments]> {
+  let summary = "Ops on a GPU that are to be one launch";
+  let description = [{
+    It means what its body does. That is one of:
+
+    - Maps and `husk.put_rows`. Each row reads only the same row of an earlier
+      result.
+    - Products of one input, whose weights have one layout. A map without
+      reductions or concatenations may follow, if it is their only use.
+    - One `husk.attention`.
+
+    ```mlir
+    %a, %b = husk.group {
+      %0 = husk.dequant_matmul %x, %keys
+          : (!husk.tensor<1x256xf16, device "cuda">, !husk.packed<64, 256, device "cuda">)
+          -> !husk.tensor<1x64xf16, device "cuda">
+      %1 = husk.dequant_matmul %x, %values
+          : (!husk.tensor<1x256xf16, device "cuda">, !husk.packed<64, 256, device "cuda">)
+          -> !husk.tensor<1x64xf16, device "cuda">
+      husk.yield %0, %1
+          : !husk.tensor<1x64xf16, device "cuda">, !husk.tensor<1x64xf16, device "cuda">
+    } : !husk.tensor<1x64xf16, device "cuda">, !husk.tensor<1x64xf16, device "cuda">
+    ```
+  }];
+  let results = (outs Variadic<Husk_TensorType>:$results);
+  let regions = (region SizedRegion<1>:$body);
+  let assemblyFormat = "$body attr-dict (`:` qualified(type($results))^)?";
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    /// Moves `ops`, which are in order, into a group where the last one is.
+    static GroupOp enclose(::llvm::ArrayRef<::mlir::Operation *> ops);
+    ::mlir::ValueRange getYielded() { return getBody().front().back().getOperands(); }
+  }];
+}
+
+def Husk_PutRowsOp : Husk_Op<"put_rows", [HasParent<"GroupOp">]> {
+  let summary = "`target.index_copy_(dim, indices, source)`, as into a cache";
+  let description = [{
+    `target` is contiguous, and `dim` is not its last dimension. `offset` and `view`
+    say how `source` is seen, as for `husk.map`. An index that is out of range stops
+    the kernel, as it does PyTorch's.
+
+    ```mlir
+    husk.put_rows %new offset -1 view !husk.tensor<2x1x64xf16> into %cache[1] at %position
+        : !husk.tensor<2x1x64xf16>, !husk.tensor<2x99x64xf16>, !husk.tensor<1xi64>
+    ```
+  }];
+  let arguments = (ins Arg<Husk_TensorType, "", [MemRead]>:$source,
+                       Arg<Husk_TensorType, "", [MemWrite]>:$target,
+                       Arg<Husk_TensorType, "", [MemRead]>:$indices,
+                       SI64Attr:$offset, TypeAttrOf<Husk_TensorType>:$view, I64Attr:$dim);
+  let assemblyFormat = [{
+    $source `offset` $offset `view` $view `into` $target `[` $dim `]` `at` $indices attr-dict
+    `:` qualified(type($source)) `,` qualified(type($target)) `,` qualified(type($indices))
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// What about these operands the op does not take. Null if it takes them.
+    static const char *findFault(::husk::TensorType view, ::husk::TensorType target,
+                                 ::husk::TensorType indices, int64_t dim);
   }];
 }
 

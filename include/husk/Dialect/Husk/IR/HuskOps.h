@@ -70,6 +70,8 @@ inline constexpr llvm::StringLiteral kKernelModule = "kernels";
 inline constexpr llvm::StringLiteral kGPUKernelModule = "gpu_kernels";
 /// On a `gpu.func`: the shared memory that a block of it needs.
 inline constexpr llvm::StringLiteral kSharedBytesAttr = "husk.shared_bytes";
+/// On a `gpu.func`: it has instructions that later architectures lack.
+inline constexpr llvm::StringLiteral kSpecificAttr = "husk.specific";
 
 /// Whether the device of a type is a GPU.
 inline bool isGPU(llvm::StringRef device) {

@@ -87,7 +87,11 @@ def Husk_GPULaunchOp : Husk_Op<"gpu_launch", [
     `kernel` is a `gpu.func`, which says how many threads and how much shared
     memory a block has. It takes `scalars` as `i32`, and then `inputs` and
     `outputs` as pointers. Inputs are made contiguous and aligned to 16 bytes
-    first; outputs must be. All are on one GPU. An empty grid does nothing.
+    first, and so are outputs, which are then copied back. All are on one GPU. An
+    empty grid does nothing.
+
+    With `counts` it takes one more pointer, to 65536 counters of `i32`. They are zero,
+    and it must leave them so. No kernel that could run at the same time has them.
 
     ```mlir
     husk.gpu_launch @gpu_kernels::@scale(%columns) grid(%rows, %one, %one)
@@ -100,11 +104,12 @@ def Husk_GPULaunchOp : Husk_Op<"gpu_launch", [
     Variadic<I64>:$scalars,
     Arg<Variadic<AnyTypeOf<[Husk_TensorType, Husk_PackedType]>>, "",
         [MemRead]>:$inputs,
-    Arg<Variadic<Husk_TensorType>, "", [MemWrite]>:$outputs);
+    Arg<Variadic<Husk_TensorType>, "", [MemWrite]>:$outputs,
+    UnitAttr:$counts);
   let assemblyFormat = [{
     $kernel `(` $scalars `)` `grid` `(` $gridX `,` $gridY `,` $gridZ `)`
     `ins` `(` $inputs `:` type($inputs) `)`
-    `outs` `(` $outputs `:` qualified(type($outputs)) `)` attr-dict
+    `outs` `(` $outputs `:` qualified(type($outputs)) `)` (`counts` $counts^)? attr-dict
   }];
   let hasVerifier = 1;
 }
@@ -113,14 +118,19 @@ def Husk_CheckedCallOp : Husk_Op<"checked_call", [
     AttrSizedOperandSegments, Husk_ChecksSymbols]> {
   let summary = "Calls the kernels that suit the input, once they have passed a check";
   let description = [{
-    The first size of `input` chooses among `callees`: the first whose entry in
-    `limits` is no less, or else the last, which has no entry. A callee takes
-    `input`, `weight` and any `bias`.
+    The rows of `input` choose among `callees`: the first whose entry in `limits` is no
+    less, or else the last, which has no entry. A callee takes all operands but
+    `sources`. It may write to each of `targets`, as `index_copy_` does with the
+    corresponding ones of `dims` and `indices`.
 
-    Before a callee first runs on a device, the runtime compares it on a random
-    input with `unfused`, which takes `input`, `sources` and any `bias`. If the
-    two differ, it warns, and calls `unfused` in that callee's place from then on.
-    Without `unfused` there is no check.
+    Before a callee first runs on a device, the runtime compares it on random floats
+    with `unfused`, which takes `sources` in the place of `weights`. If the two
+    differ, it warns, and calls `unfused` in that callee's place from then on. It also
+    does so whenever a target overlaps another operand. Without `unfused` there is no
+    check. It may also be the last of the callees.
+
+    `kernel` names the callees' kernel in that warning. Without it they are those of a
+    single weight, and take an input of any number of rows.
 
     ```mlir
     %y = husk.checked_call [@few, @many] up to [8] (%x, %w) else @unfused(%q)
@@ -131,13 +141,18 @@ def Husk_CheckedCallOp : Husk_Op<"checked_call", [
   let arguments = (ins
     FlatSymbolRefArrayAttr:$callees, DenseI64ArrayAttr:$limits,
     OptionalAttr<FlatSymbolRefAttr>:$unfused, Arg<Husk_TensorType, "", [MemRead]>:$input,
-    Husk_PackedType:$weight, Arg<Optional<Husk_TensorType>, "", [MemRead]>:$bias,
+    Variadic<Husk_PackedType>:$weights,
+    Arg<Variadic<Husk_TensorType>, "", [MemRead]>:$others,
+    Arg<Variadic<Husk_TensorType>, "", [MemRead]>:$indices,
+    Arg<Variadic<Husk_TensorType>, "", [MemWrite]>:$targets,
     Arg<Variadic<AnyTypeOf<[Husk_TensorType, Husk_PackedType]>>, "",
-        [MemRead]>:$sources);
-  let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
+        [MemRead]>:$sources,
+    DefaultValuedAttr<DenseI64ArrayAttr, "{}">:$dims, OptionalAttr<StrAttr>:$kernel);
+  let results = (outs Res<Variadic<Husk_TensorType>, "", [MemAlloc]>:$results);
   let assemblyFormat = [{
-    $callees `up` `to` $limits ` ` `(` $input `,` $weight (`bias` $bias^)? `)`
-    (`else` $unfused^ `(` $sources `)`)? attr-dict
+    $callees `up` `to` $limits ` ` `(` $input (`,` $weights^)? `)` (`with` `(` $others^ `)`)?
+    (`at` `(` $indices^ `)` `of` `(` $targets `)` `along` $dims)?
+    (`else` $unfused^ `(` $sources `)`)? (`named` $kernel^)? attr-dict
     `:` functional-type(operands, results)
   }];
   let hasVerifier = 1;

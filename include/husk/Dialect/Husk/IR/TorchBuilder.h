@@ -85,10 +85,15 @@ enum Argument : uint8_t { Query, Keys, Values };
 struct Places {
   unsigned mask, dropout, isCausal, factor;
 };
-/// For `aten::CPUAttention`, or for `aten::Attention`, which chooses a kernel
-/// for its device when it is called.
+/// For `aten::Attention`, which chooses a kernel for its device when it is
+/// called, or for one that it can choose.
 inline Places getPlaces(TorchOp op) {
-  return op.getSchema() == aten::CPUAttention ? Places{5, 3, 4, 6}
+  constexpr unsigned kAbsent = ~0U;
+  llvm::StringRef schema = op.getSchema();
+  return schema == aten::CPUAttention         ? Places{5, 3, 4, 6}
+         : schema == aten::FlashAttention     ? Places{kAbsent, 3, 4, 6}
+         : schema == aten::EfficientAttention ? Places{3, 5, 6, 7}
+         : schema == aten::CuDNNAttention     ? Places{3, 5, 6, 8}
                                               : Places{3, 4, 5, 6};
 }
 } // namespace attention

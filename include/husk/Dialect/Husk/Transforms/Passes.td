@@ -267,6 +267,22 @@ def FuseElementwisePass : Pass<"husk-fuse-elementwise", "::mlir::ModuleOp"> {
   let statistics = [Statistic<"numFused", "fused", "Ops fused">];
 }
 
+def GroupKernelsPass : Pass<"husk-group-kernels", "::mlir::ModuleOp"> {
+  let summary = "Find the ops that a GPU can run in one launch";
+  let description = [{
+    Runs before `--husk-to-cuda`, once the weights are measured, and makes each of
+    these a `husk.group`:
+
+    - Up to four products of one input, if that may have 16 rows or fewer. A map that
+      is their only use, such as a gate or a residual, joins them.
+    - Up to eight maps and `aten::index_copy_`s that follow each other. They are
+      independent, or each row reads the same row of an earlier result.
+
+    Examples: [group-kernels.mlir](../../test/Dialect/Husk/Transforms/group-kernels.mlir).
+  }];
+  let statistics = [Statistic<"numSaved", "saved", "Launches saved">];
+}
+
 def MergeLaunchesPass : Pass<"husk-merge-launches", "::mlir::ModuleOp"> {
   let summary = "Run the products that share an input in one launch";
   let description = [{

@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "husk/Dialect/Husk/Analysis/Aliasing.h"
+#include "husk/Dialect/Husk/Analysis/RowOps.h"
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -70,6 +71,35 @@ static std::pair<Value, Value> findSharedHeads(TorchOp op,
   return {dropCopies(keys), dropCopies(values)};
 }
 
+/// A GPU's own operators want their mask expanded.
+static TensorValue dropExpansion(TensorValue mask) {
+  auto expand = mask ? mask.getDefiningOp<TorchOp>() : TorchOp();
+  if (!expand || !isOneOf(expand, {aten::Expand}) ||
+      getWidth(expand.getTensor(0)) != getWidth(mask))
+    return mask;
+  return dropExpansion(expand.getTensor(0));
+}
+
+/// Whether `op` would get the kernel for decoding, if its result is dense.
+static bool isDecoding(TorchOp op, TensorValue mask) {
+  using namespace attention;
+  auto getUnrepeated = [&](unsigned position) {
+    TensorValue heads = op.getTensor(position),
+                source = findRepeated(heads, op);
+    auto unsqueeze = source ? source.getDefiningOp<TorchOp>() : TorchOp();
+    return unsqueeze && isOneOf(unsqueeze, {aten::Unsqueeze}) &&
+                   getNumber(unsqueeze, 1) == 2
+               ? unsqueeze.getTensor(0)
+               : heads;
+  };
+  auto type = cast<husk::TensorType>(op.getResult(0).getType());
+  if (op.getSchema() == aten::Attention)
+    type = type.getDense(type.getShape(), type.getElementType());
+  return !isa_and_present<Value>(op.getArgument(getPlaces(op).factor)) &&
+         isDecodingAttention(op.getTensor(Query), getUnrepeated(Keys),
+                             getUnrepeated(Values), mask, type);
+}
+
 namespace {
 
 /// attention(%q, repeat(%k), repeat(%v))  ->  attention(%q, %k, %v)
@@ -101,7 +131,11 @@ struct RaiseAttention final : OpRewritePattern<TorchOp> {
   LogicalResult matchAndRewrite(TorchOp op,
                                 PatternRewriter &rewriter) const override {
     using namespace attention;
-    if (op.getMeaning() != Meaning::Attention || !givesOneResult(op))
+    bool isGPUs = llvm::is_contained<StringRef>(
+        {aten::FlashAttention, aten::EfficientAttention, aten::CuDNNAttention},
+        op.getSchema());
+    if ((op.getMeaning() != Meaning::Attention && !isGPUs) ||
+        !givesOneResult(op))
       return rewriter.notifyMatchFailure(op, "it is no plain attention");
     Places places = getPlaces(op);
     TensorValue query = op.getTensor(Query), mask = op.getTensor(places.mask);
@@ -112,13 +146,16 @@ struct RaiseAttention final : OpRewritePattern<TorchOp> {
         AttentionOp::findFault(query, op.getTensor(Keys), op.getTensor(Values),
                                mask))
       return rewriter.notifyMatchFailure(op, "husk.attention can't say it");
-    // On a GPU, only groups gain. The portable operator would repeat their
-    // heads again, and then use its slowest kernel.
-    if (op.getSchema() == aten::Attention &&
-        getShape(query)[AttentionOp::Heads] ==
-            getShape(op.getTensor(Keys))[AttentionOp::Heads] &&
-        !findRepeated(op.getTensor(Keys), op))
-      return rewriter.notifyMatchFailure(op, "it has no groups of heads");
+    // For many queries PyTorch's GPU kernels serve best. But the portable
+    // operator would repeat the heads of a group again, and then use its
+    // slowest kernel.
+    bool hasGroups = getShape(query)[AttentionOp::Heads] !=
+                         getShape(op.getTensor(Keys))[AttentionOp::Heads] ||
+                     findRepeated(op.getTensor(Keys), op);
+    if (isDecoding(op, dropExpansion(mask)))
+      mask = dropExpansion(mask);
+    else if (isGPUs || (op.getSchema() == aten::Attention && !hasGroups))
+      return rewriter.notifyMatchFailure(op, "PyTorch does as well");
 
     auto [keys, values] = findSharedHeads(op, rewriter);
     if (std::optional<double> factor = getNumber(op, places.factor))
@@ -133,12 +170,41 @@ struct RaiseAttention final : OpRewritePattern<TorchOp> {
   }
 };
 
+/// copy_(empty_like(%q), husk.attention)  ->  husk.attention, with those
+/// strides
+struct AttendInPlace final : OpRewritePattern<TorchOp> {
+  using Base::Base;
+  LogicalResult matchAndRewrite(TorchOp op,
+                                PatternRewriter &rewriter) const override {
+    if (op.getSchema() != aten::CopyTo || op.getGrad() || !op.getTensor(1))
+      return rewriter.notifyMatchFailure(op, "it is no plain copy");
+    TensorValue target = op.getTensor(0);
+    auto empty = target.getDefiningOp<TorchOp>();
+    auto source = op.getTensor(1).getDefiningOp<AttentionOp>();
+    auto isLater = [&](Operation *user) {
+      return user == op || comesBefore(op, user);
+    };
+    if (!empty || !source || empty.getSchema() != aten::EmptyLike ||
+        !source->hasOneUse() || !llvm::all_of(target.getUsers(), isLater) ||
+        target.getType().getView(getShape(target)) != source.getType() ||
+        !isDecodingAttention(source.getQuery(), source.getKeys(),
+                             source.getValues(), source.getMask(),
+                             target.getType()))
+      return rewriter.notifyMatchFailure(op, "it does not lay out attention");
+    rewriter.modifyOpInPlace(
+        source, [&] { source.getResult().setType(target.getType()); });
+    rewriter.eraseOp(op);
+    rewriter.replaceAllUsesWith(target, source);
+    return success();
+  }
+};
+
 struct BoundAttentionPass final
     : husk::impl::BoundAttentionPassBase<BoundAttentionPass> {
   void runOnOperation() override {
     RewritePatternSet patterns(&getContext());
     patterns.add<RaiseAttention>(&getContext(), /*benefit=*/2);
-    patterns.add<ShareHeads>(&getContext());
+    patterns.add<ShareHeads, AttendInPlace>(&getContext());
     walkAndApplyPatterns(getOperation(), std::move(patterns));
   }
 };

@@ -3,6 +3,9 @@ add_husk_library(HuskOptimization
   CollapseViews.cpp
   FuseElementwise.cpp
   FuseEpilogues.cpp
+  GroupKernels.cpp
+  GroupProducts.cpp
+  GroupRows.cpp
   MapBody.cpp
   MergeLaunches.cpp
   OverwriteGradients.cpp

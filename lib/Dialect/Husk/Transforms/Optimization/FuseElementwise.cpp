@@ -26,10 +26,35 @@ static constexpr size_t kMaxOps = 32, kMaxDistance = 256;
 
 using Chain = SetVector<Operation *>;
 
-/// `root` and the ops that serve only it, last first. All have its leading
-/// sizes, so that none is computed again for each of several rows.
+static bool isOnGPU(TorchOp op) {
+  return isGPU(cast<husk::TensorType>(op.getResult(0).getType()).getDevice());
+}
+
+/// Whether a kernel for `root` should also compute `op`. It does so again for
+/// each row that `op` is broadcast to. Only on a GPU is that cheaper than a
+/// launch.
+static bool isWorthJoining(TorchOp op, TorchOp root) {
+  ArrayRef<int64_t> own = getShape(op.getResult(0)),
+                    shape = getShape(root.getResult(0));
+  if (!own.empty() && own.size() == shape.size() &&
+      own.drop_back() == shape.drop_back())
+    return true;
+  return isOnGPU(root) && !isReduction(op) && !own.empty() &&
+         llvm::all_of(own.drop_back(), [](int64_t size) { return size == 1; });
+}
+
+/// On its own, another op makes one pass over memory already. But on a GPU the
+/// product before it could take it in.
+static bool isWorthAlone(TorchOp op) {
+  return op.getMeaning() == Meaning::Softmax ||
+         op.getMeaning() == Meaning::LayerNorm ||
+         (isOnGPU(op) && llvm::any_of(op.getOperands(), [](Value operand) {
+            return operand.getDefiningOp<DequantMatmulOp>();
+          }));
+}
+
+/// `root` and the ops that serve only it, last first.
 static Chain findChain(TorchOp root) {
-  ArrayRef<int64_t> leading = getShape(root.getResult(0)).drop_back();
   Chain chain;
   chain.insert(root);
   Operation *next = root->getPrevNode();
@@ -45,8 +70,7 @@ static Chain findChain(TorchOp root) {
     if (!op->use_empty() &&
         llvm::all_of(op->getUsers(),
                      [&](Operation *user) { return chain.contains(user); }) &&
-        isRowOp(op) && getShape(op.getResult(0)).size() == leading.size() + 1 &&
-        getShape(op.getResult(0)).drop_back() == leading)
+        isRowOp(op) && isWorthJoining(op, root))
       chain.insert(op);
   }
   return chain;
@@ -102,9 +126,7 @@ struct FuseElementwisePass final
           !findDimOrder(cast<husk::TensorType>(root.getResult(0).getType())))
         continue;
       Chain chain = findChain(root);
-      // On its own, any other op makes one pass over memory already.
-      if (chain.size() < 2 && root.getMeaning() != Meaning::Softmax &&
-          root.getMeaning() != Meaning::LayerNorm)
+      if (chain.size() < 2 && !isWorthAlone(root))
         continue;
       numFused += chain.size();
       next = root->getNextNode();

@@ -20,7 +20,8 @@ using namespace husk;
 static DequantMatmulOp findProduct(TorchOp user, Value operand) {
   auto product = operand ? operand.getDefiningOp<DequantMatmulOp>() : nullptr;
   if (!product || !product->hasOneUse() || !isRowOp(user) ||
-      product.getActivation() || product.getTransposed() ||
+      product.getType().getDevice() != "cpu" || product.getActivation() ||
+      product.getTransposed() ||
       user.getResult(0).getType() != product.getType() ||
       isWrittenBetween(product, user))
     return {};
