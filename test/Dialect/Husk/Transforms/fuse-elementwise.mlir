@@ -60,3 +60,22 @@ func.func @main(%x: !x) -> !x {
   %0 = husk.op "aten::_softmax"(%x, -1, false) : (!x) -> !x
   return %0 : !x
 }
+
+// -----
+
+// Nested concatenations double their pieces, so a map takes only five of these.
+
+// CHECK-LABEL: @main
+// CHECK-NEXT: husk.op "aten::cat"
+// CHECK-NEXT: husk.map
+// CHECK-COUNT-10: vector.insert_strided_slice
+// CHECK-NEXT: husk.yield
+func.func @main(%x: !husk.tensor<4x8xf32>) -> !husk.tensor<4x512xf32> {
+  %0 = husk.op "aten::cat"([%x, %x], -1) : (!husk.tensor<4x8xf32>, !husk.tensor<4x8xf32>) -> !husk.tensor<4x16xf32>
+  %1 = husk.op "aten::cat"([%0, %0], -1) : (!husk.tensor<4x16xf32>, !husk.tensor<4x16xf32>) -> !husk.tensor<4x32xf32>
+  %2 = husk.op "aten::cat"([%1, %1], -1) : (!husk.tensor<4x32xf32>, !husk.tensor<4x32xf32>) -> !husk.tensor<4x64xf32>
+  %3 = husk.op "aten::cat"([%2, %2], -1) : (!husk.tensor<4x64xf32>, !husk.tensor<4x64xf32>) -> !husk.tensor<4x128xf32>
+  %4 = husk.op "aten::cat"([%3, %3], -1) : (!husk.tensor<4x128xf32>, !husk.tensor<4x128xf32>) -> !husk.tensor<4x256xf32>
+  %5 = husk.op "aten::cat"([%4, %4], -1) : (!husk.tensor<4x256xf32>, !husk.tensor<4x256xf32>) -> !husk.tensor<4x512xf32>
+  return %5 : !husk.tensor<4x512xf32>
+}

@@ -22,7 +22,7 @@ using namespace husk;
 /// PyTorch vectorizes across narrower rows, and a kernel does not.
 static constexpr int64_t kMinWidth = 8;
 /// These bound the size of a kernel, and the search for its ops.
-static constexpr size_t kMaxOps = 32, kMaxDistance = 256;
+static constexpr size_t kMaxOps = 32, kMaxPieces = 32, kMaxDistance = 256;
 
 using Chain = SetVector<Operation *>;
 
@@ -53,10 +53,43 @@ static bool isWorthAlone(TorchOp op) {
           }));
 }
 
+namespace {
+/// A kernel has a loop for each piece of a row that concatenations tell apart,
+/// and nested ones multiply their pieces.
+class Pieces {
+public:
+  /// Takes the ops last first. Fails if `op` would make too many.
+  bool add(TorchOp op) {
+    size_t own = 1, placed = 0;
+    for (Operation *user : op->getUsers())
+      if (size_t uses = copies.lookup(user)) {
+        own = std::max(own, uses);
+        placed += isCat(cast<TorchOp>(user)) ? uses : 0;
+      }
+    own = std::max(own, placed);
+    size_t more = isCat(op) ? own * (op.getNumOperands() - 1) : 0;
+    if (more && !copies.empty() && count + more > kMaxPieces)
+      return false;
+    count += more;
+    copies[op] = own;
+    return true;
+  }
+
+private:
+  static bool isCat(TorchOp op) { return op.getMeaning() == Meaning::Cat; }
+
+  size_t count = 1;
+  /// At how many places of the row each op's result is used.
+  DenseMap<Operation *, size_t> copies;
+};
+} // namespace
+
 /// `root` and the ops that serve only it, last first.
 static Chain findChain(TorchOp root) {
   Chain chain;
   chain.insert(root);
+  Pieces pieces;
+  pieces.add(root);
   Operation *next = root->getPrevNode();
   for (size_t distance = 0;
        next && distance < kMaxDistance && chain.size() < kMaxOps;
@@ -70,7 +103,7 @@ static Chain findChain(TorchOp root) {
     if (!op->use_empty() &&
         llvm::all_of(op->getUsers(),
                      [&](Operation *user) { return chain.contains(user); }) &&
-        isRowOp(op) && isWorthJoining(op, root))
+        isRowOp(op) && isWorthJoining(op, root) && pieces.add(op))
       chain.insert(op);
   }
   return chain;
