@@ -8,6 +8,7 @@ Python_add_library(HuskPython MODULE WITH_SOABI
   extension/Guard.cpp
   extension/Module.cpp
   extension/Schema.cpp
+  extension/Sketches.cpp
   extension/Values.cpp)
 set_target_properties(HuskPython PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden)
 target_compile_definitions(HuskPython PRIVATE HUSK_TORCH_VERSION="${HUSK_TORCH_VERSION}")

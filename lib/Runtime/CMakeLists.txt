@@ -27,7 +27,7 @@ add_library(HuskRuntime STATIC
   Weights/WeightCache.cpp
   Weights/WeightMemory.cpp)
 add_dependencies(HuskRuntime HuskSchema)
-target_include_directories(HuskRuntime PRIVATE .)
+target_include_directories(HuskRuntime PRIVATE . "${HUSK_XXHASH}")
 target_link_libraries(HuskRuntime PUBLIC Husk::Torch PRIVATE ${CMAKE_DL_LIBS})
 
 add_library(HuskFiles STATIC

@@ -1,7 +1,8 @@
 include_directories(.)
 
 add_husk_library(HuskTargetCommon Common/Backend.cpp)
-add_husk_library(HuskTargetCPU CPU/CodeImage.cpp CPU/Link.cpp CPU/LowerToLLVM.cpp CPU/Processor.cpp
+add_husk_library(HuskTargetCPU
+  CPU/CodeImage.cpp CPU/KernelCache.cpp CPU/Link.cpp CPU/LowerToLLVM.cpp CPU/Processor.cpp
   LINK HuskTargetCommon)
 add_husk_library(HuskTargetCUDA CUDA/PTX.cpp LINK HuskTargetCommon)
 add_husk_library(HuskTargetProgram

@@ -35,7 +35,6 @@ void husk::python::bindFiles(py::module_ &module) {
       TensorFile{std::move(tensors), std::move(metadata)}.write(path);
     });
   });
-  module.def("checksum", computeChecksum);
 
   py::class_<ProgramFile>(module, "ProgramFile")
       .def(py::init([](const Path &path, bool maps) {

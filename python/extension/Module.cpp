@@ -9,6 +9,7 @@
 #include "Graphs.h"
 #include "Guard.h"
 #include "Schema.h"
+#include "Sketches.h"
 #include "Values.h"
 #include "husk/Runtime/Executable.h"
 
@@ -51,11 +52,18 @@ static void bindRuntime(py::module_ &module) {
       .def("prepare",
            [](const Executable &executable, const py::list &arguments) {
              std::vector<c10::IValue> values = toValues(arguments);
-             std::map<int64_t, at::Tensor> packed;
-             callRuntime(
-                 [&] { packed = executable.prepare(std::move(values)); });
-             return packed;
+             callRuntime([&] { executable.prepare(std::move(values)); });
            })
+      .def("pack",
+           [](const Executable &executable, const py::list &arguments,
+              const std::set<int64_t> &indices) {
+             std::vector<c10::IValue> values = toValues(arguments);
+             Executable::Packed packed;
+             callRuntime(
+                 [&] { packed = executable.pack(std::move(values), indices); });
+             return std::pair(py::bytes(packed.measurements), packed.copies);
+           })
+      .def("list_sites", &Executable::listSites)
       .def("packed_bytes", &Executable::getPackedBytes,
            py::call_guard<py::gil_scoped_release>());
   module.def("invalidate_packed_weights", invalidatePackedWeights);
@@ -119,6 +127,7 @@ PYBIND11_MODULE(_C, module) {
   bindAutograd(module);
   bindFiles(module);
   bindGuards(module);
+  bindSketches(module);
   py::class_<CallWatcher>(module, "CallWatcher")
       .def(py::init<py::function, py::function>())
       .def("stop", &CallWatcher::stop);

@@ -95,7 +95,7 @@ class _DynamosChoice(Policy):
     def __init__(self, tensors: dict[int, FreeDims], integers: dict[int, str]) -> None:
         self._tensors, self._integers = tensors, integers
 
-    def choose(self, snapshot: Snapshot) -> Dynamic:
+    def choose(self, snapshot: Snapshot, is_large: bool) -> Dynamic:
         root = snapshot.root
         nodes = {root.children[Key("item", at)]: free for at, free in self._tensors.items()}
         # With `dynamic=True` it marks even weights, which a kernel needs to be fixed.

@@ -12,18 +12,16 @@ import torch
 
 from husk._base.internals import DisableTorchFunction, pytree
 from husk._base.native import native
-from husk._calling.compiled import Compiled
-from husk._calling.signature import Signature
 from husk._driver.compiler import STAGES
 from husk._driver.gpus import apply_target
 from husk._driver.options import Options
 from husk._exported.module import export_variants
 from husk._files.saving import EntryPoint, write_programs
-from husk._files.variants import Examples, Variant, find_variants
+from husk._files.supply import Supply
+from husk._files.variants import Examples, Variant
+from husk._frontend.exports import Export
 from husk._frontend.jit import unwrap
 from husk._frontend.survey import survey
-from husk._trace import Target
-from husk._trace.places import find_place
 from husk.errors import HuskError, UnsupportedError
 from husk.report import Report
 
@@ -34,42 +32,18 @@ class Program:
     It computes with the model's own tensors, and traces again if the model's attributes change.
     """
 
-    def __init__(
-        self,
-        model: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        dynamic_shapes: Any,
-        options: Options,
-    ) -> None:
-        if not callable(model):
-            raise HuskError(f"the model must be a module or a function, not {type(model).__name__}")
-        model = unwrap(model)
-        signature = Signature(model, args, kwargs, dynamic_shapes)
-        signature.check(arguments := signature.flatten(args, kwargs))
-        self._compile(model, signature, arguments, options)
-
-    def _compile(
-        self, model: Any, signature: Signature, arguments: list[Any], options: Options
-    ) -> None:
-        self._model, self._signature = model, signature
-        self._arguments, self._options = arguments, options
-        count = len(signature.labels)
-
-        def call(arguments: list[Any]) -> Any:
-            positional, keywords = signature.unflatten(arguments[:count])
-            return arguments[count](*positional, **keywords)
-
-        target = Target(call, lambda _: [*signature.labels, ""], find_place() or ("<husk>", 0))
-        self._compiled = Compiled(target, signature, self._options)
-        self._example = self._compiled.specialize([*self._arguments, self._model])
+    def __init__(self, source: Export) -> None:
+        self._source = source
+        self._example = source.compiled.specialize([*source.arguments, source.model])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
         """It traces again, since guards know objects by their identity."""
         program = memo[id(self)] = object.__new__(Program)
         with torch.no_grad():
-            model, arguments = copy.deepcopy((self._model, self._arguments), memo)
-            program._compile(model, self._signature, arguments, self._options)
+            model, arguments = copy.deepcopy((self._source.model, self._source.arguments), memo)
+            Program.__init__(
+                program, dataclasses.replace(self._source, model=model, arguments=arguments)
+            )
         return program
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +54,7 @@ class Program:
                 'under torch.no_grad(), or use torch.compile(backend="husk")'
             )
         with torch.no_grad():
-            return self._compiled([*arguments, self._model])
+            return self._source.compiled([*arguments, self._source.model])
 
     def _simulate(
         self, driver: native.Driver, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -89,11 +63,11 @@ class Program:
             raise HuskError("only a program that was exported for a CUDA target can be simulated")
         arguments = self._flatten(args, kwargs)
         with torch.set_grad_enabled(_needs_gradient(arguments)):
-            return self._compiled.simulate([*arguments, self._model], driver)
+            return self._source.compiled.simulate([*arguments, self._source.model], driver)
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        arguments = self._signature.flatten(args, kwargs)
-        self._signature.check(arguments)
+        arguments = self._source.signature.flatten(args, kwargs)
+        self._source.signature.check(arguments)
         return arguments
 
     def mlir(self, stage: str) -> str:
@@ -126,16 +100,10 @@ class Program:
         """
         with torch.no_grad():
             examples, variants = self._trace_apart()
-            return export_variants(variants, examples, self._signature)
+            return export_variants(variants, examples, self._source.signature)
 
     def _trace_apart(self) -> tuple[Examples, Iterator[Variant]]:
-        """Traces for a program that will not be able to trace again."""
-        examples = Examples(self._signature, self._arguments)
-        return examples, find_variants(
-            examples,
-            lambda arguments: self._compiled.build([*arguments, self._model]),
-            self._example.reads_values,
-        )
+        return self._source.trace_apart(self._example.reads_values)
 
 
 def _needs_gradient(arguments: Any) -> bool:
@@ -164,7 +132,7 @@ def export(
     if not isinstance(args, (tuple, list)):
         raise HuskError(f"args must be a tuple of arguments, not a {type(args).__name__}")
     with torch.no_grad():
-        return Program(model, tuple(args), dict(kwargs or {}), dynamic_shapes, parsed)
+        return Program(Export.of(model, tuple(args), dict(kwargs or {}), dynamic_shapes, parsed))
 
 
 def save(
@@ -188,7 +156,7 @@ def save(
         entries = {
             name: EntryPoint(own, list(variants)) for name, (own, variants) in traced.items()
         }
-        write_programs(entries, Path(path), attachments or {})
+        write_programs(entries, Path(path), attachments or {}, Supply())
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -205,7 +173,7 @@ def _explain(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], has_regions: bool = True
 ) -> Report:
     try:
-        return Program(model, args, kwargs, None, Options()).report()
+        return Program(Export.of(model, args, kwargs, None, Options())).report()
     except UnsupportedError as error:
         report = Report([], [], fallback=str(error))
     if not has_regions:
@@ -223,6 +191,7 @@ def _explain(
         report = dataclasses.replace(
             report,
             packed_bytes=report.packed_bytes + own.packed_bytes,
+            model_bytes=report.model_bytes + own.model_bytes,
             regions=report.regions + regions,
             library_ops=report.library_ops + own.library_ops,
         )

@@ -45,6 +45,8 @@ class Report:
     #: program they are those of each entry point's call with the smallest fixed sizes, such as one
     #: token.
     library_ops: list[str] = dataclasses.field(default_factory=list)
+    #: The memory of the model's own tensors. A saved program has none.
+    model_bytes: int = 0
 
     def summary(self) -> str:
         if self.fallback and not self.regions:
@@ -52,7 +54,7 @@ class Report:
         total = len(self.fused) + len(self.unfused)
         text = f"{len(self.fused)} of {total} quantized products fused"
         if self.fused:
-            text += f", {self.packed_bytes / 1e6:.3g} MB packed"
+            text += f", {_spell(self.packed_bytes)} packed"
         if self.fallback:
             text += f"\nThe function runs in Python: {self.fallback}"
             text += f"\nCompiled beneath it: {', '.join(self.regions)}"
@@ -71,4 +73,14 @@ class Report:
             rows.append((product.name, shape, bits, result))
         widths = [max(len(row[column]) for row in rows) for column in range(3)]
         lines = ["  ".join(map(str.ljust, row, [*widths, 0])) for row in rows]
-        return "\n".join([*(lines if len(rows) > 1 else []), self.summary()])
+        lines = [*(lines if len(rows) > 1 else []), self.summary()]
+        if self.model_bytes and self.packed_bytes:
+            lines.append(
+                f"The model's own tensors take {_spell(self.model_bytes)}, "
+                f"and Husk's packed copies {self.packed_bytes / self.model_bytes:.0%} more"
+            )
+        return "\n".join(lines)
+
+
+def _spell(size: int) -> str:
+    return f"{size / 1e6:.3g} MB" if size < 999.5e6 else f"{size / 1e9:.3g} GB"

@@ -3,6 +3,8 @@ import logging
 import pytest
 import torch
 
+from husk._trace import sketches
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
@@ -18,3 +20,10 @@ def fresh_state():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def sketching(monkeypatch):
+    """Every model counts as a large one."""
+    monkeypatch.setattr(sketches, "MIN_MODEL", 0)
+    monkeypatch.setattr(sketches, "MIN_OPERAND", 2)

@@ -70,7 +70,26 @@ def test_concurrent_processes(cache):
     command = [sys.executable, "-c", "import test_cache; test_cache.run()"]
     children = [subprocess.Popen(command, cwd=Path(__file__).parent) for _ in range(3)]
     assert [child.wait() for child in children] == [0, 0, 0]
-    assert [len(entry.name) for entry in cache.iterdir()] == [64, 64]
+    entries = set(cache.iterdir())
+    run()
+    assert set(cache.iterdir()) == entries and {len(entry.name) for entry in entries} == {64}
+
+
+def test_programs_share_their_kernels(cache):
+    layer, x = quantized_linear(), torch.randn(2, 256)
+    husk.export(layer, (x,))
+    first = {entry: entry.stat().st_ino for entry in cache.iterdir()}
+    flipped = husk.export(lambda x: layer(x).flip(0), (x,))
+    assert_accurate(flipped(x).flip(0), layer, x)
+    now = {entry: entry.stat().st_ino for entry in cache.iterdir()}
+    # Only the program that measures and the one that runs are new, and nothing is written again.
+    assert len(first) > 2 and len(now) == len(first) + 2 and first.items() <= now.items()
+
+
+def test_without_room_nothing_is_kept(cache, monkeypatch):
+    monkeypatch.setenv("HUSK_CACHE_MB", "0")
+    run()
+    assert not cache.exists()
 
 
 def test_entries_are_private_and_others_are_not_loaded(cache, monkeypatch):

@@ -104,7 +104,9 @@ def spy_on_packed_copies(monkeypatch):
     addresses, run = [], native.Executable.run
 
     def spy(executable, arguments):
-        addresses.extend(packed.data_ptr() for packed in executable.prepare(arguments).values())
+        executable.prepare(arguments)
+        _, copies = executable.pack(arguments, executable.list_sites())
+        addresses.extend(packed.data_ptr() for packed in copies.values())
         return run(executable, arguments)
 
     monkeypatch.setattr(native.Executable, "run", spy)

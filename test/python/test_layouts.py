@@ -16,6 +16,7 @@ import torch.nn.functional as F
 import husk
 from husk._driver.options import Options
 from husk._driver.tools import find_tool
+from husk._frontend.exports import Export
 from machine import Machine, build_launcher, rewrite_for_avx2, to_bytes
 from support import ANY_ROWS, BOUNDS, PROCESSORS, error_in_norm, host_has
 
@@ -157,7 +158,9 @@ def trace_gradient(dtype):
     codes = torch.zeros(OUTPUTS, INPUTS, dtype=torch.int8)
     with torch.enable_grad():
         arguments = (x, codes), {}, (*ANY_ROWS, None), Options()
-        return husk.Program(lambda x, c: F.linear(x, c.to(dtype)), *arguments).mlir("traced")
+        return husk.Program(Export.of(lambda x, c: F.linear(x, c.to(dtype)), *arguments)).mlir(
+            "traced"
+        )
 
 
 def run_compiler(text, *flags):

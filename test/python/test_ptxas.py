@@ -15,6 +15,7 @@ import husk
 from cuda_formats import BF16, FP4, LAYOUTS, Coded
 from husk._driver.options import Options
 from husk._driver.tools import find_tool
+from husk._frontend.exports import Export
 from support import ANY_ROWS
 
 PTXAS = Path(sys.executable).with_name("ptxas")
@@ -61,7 +62,7 @@ def test_transposed_products(name):
     model, architecture = Coded(SHAPE, *LAYOUTS[name]), ARCHITECTURES[len(name) % 4]
     x = torch.zeros(2, SHAPE[1], dtype=model.dtype, requires_grad=True)
     with torch.enable_grad():
-        traced = husk.Program(model, (x,), {}, None, Options()).mlir("traced")
+        traced = husk.Program(Export.of(model, (x,), {}, None, Options())).mlir("traced")
     flags = ["--emit=assembly", "--move-to-gpu", f"--gpu={architecture}", "--tangents=0"]
     kernels = subprocess.check_output([find_tool("husk-compile"), *flags], input=traced.encode())
     done = assemble(architecture, json.loads(kernels)[f"transposed_{name}"])

@@ -94,7 +94,9 @@ def observe(source, steps, compile_it):
 
 @pytest.mark.filterwarnings("ignore::husk.HuskWarning")
 @pytest.mark.parametrize("seed", range(COUNT))
-def test_a_program_does_what_eager_does(seed, monkeypatch):
+def test_a_program_does_what_eager_does(seed, monkeypatch, request):
+    if seed % 2:
+        request.getfixturevalue("sketching")
     monkeypatch.setenv("HUSK_TEST_GAIN", "1")
     chooser = random.Random(seed)
     source = write_program(chooser)

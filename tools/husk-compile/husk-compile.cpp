@@ -69,6 +69,9 @@ struct Options {
       "tuning",
       cl::desc("A table of CUDA schedules (default: the built-in one)"),
       cl::value_desc("file"), cl::cat(category)};
+  cl::opt<std::string> kernelCache{
+      "kernel-cache", cl::desc("Where to keep and find compiled CPU kernels"),
+      cl::value_desc("folder"), cl::cat(category)};
   cl::opt<bool> fuse{
       "fuse",
       cl::desc("Off leaves only common ops on plain tensors (default: on)"),
@@ -128,8 +131,9 @@ static LogicalResult write(ModuleOp module, const Options &options,
   auto kernels = module.lookupSymbol<ModuleOp>(husk::kKernelModule);
   if (options.emit >= Output::Program) {
     FailureOr<husk::CodeImage> image =
-        kernels ? husk::compileToImage(kernels, options.cpu)
-                : husk::CodeImage();
+        kernels
+            ? husk::compileToImage(kernels, options.cpu, options.kernelCache)
+            : husk::CodeImage();
     auto *writer =
         options.emit == Output::File ? husk::exportFile : husk::exportProgram;
     return failed(image) ? failure() : writer(module, *image, *ptx, stream);

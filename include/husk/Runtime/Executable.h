@@ -11,6 +11,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -66,6 +67,19 @@ public:
   /// the weights. It gives the packed copy for the index of each `husk.pack`.
   std::map<int64_t, at::Tensor>
   prepare(std::vector<c10::IValue> arguments) const;
+
+  struct Packed {
+    /// The schema's `Measurements`.
+    std::string measurements;
+    std::map<int64_t, at::Tensor> copies;
+  };
+  /// `prepare` for the weights `indices` alone, whether or not the program has
+  /// kernels for their layouts. It reads no other weight's values.
+  Packed pack(std::vector<c10::IValue> arguments,
+              const std::set<int64_t> &indices) const;
+
+  /// The index of each `husk.pack`.
+  std::set<int64_t> listSites() const;
 
   /// The arguments that it writes to, and those that it packs weights from.
   const std::vector<uint32_t> &getWrittenArguments() const;

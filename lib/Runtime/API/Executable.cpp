@@ -13,6 +13,11 @@ namespace husk::runtime {
 
 struct Executable::Impl {
   explicit Impl(const schema::ExecutableT &program);
+  /// The sites that have been packed, and what has been found there.
+  using Findings = std::vector<
+      std::pair<const PackSite *, std::shared_ptr<const PackedWeight>>>;
+  Findings pack(Frame &frame, c10::function_ref<bool(int64_t)> isWanted);
+  static std::string encode(const Findings &findings);
   Frame prepare(std::vector<c10::IValue> arguments, RunContext context);
   std::vector<c10::IValue> run(std::vector<c10::IValue> arguments,
                                RunContext context);
@@ -35,10 +40,9 @@ Executable::Impl::Impl(const schema::ExecutableT &program)
     sites.emplace_back(*site, program.main->registers, library);
 }
 
-Frame Executable::Impl::prepare(std::vector<c10::IValue> arguments,
-                                RunContext context) {
-  Frame frame = main.enter(std::move(arguments), context);
-
+Executable::Impl::Findings
+Executable::Impl::pack(Frame &frame,
+                       c10::function_ref<bool(int64_t)> isWanted) {
   // The compiler took different arguments for different storages.
   auto getStorage = [&](uint32_t index) {
     return frame[index].toTensor().storage().unsafeGetStorageImpl();
@@ -49,38 +53,51 @@ Frame Executable::Impl::prepare(std::vector<c10::IValue> arguments,
   static const auto overwritten = std::make_shared<const PackedWeight>(
       PackedWeight{Obstacle(Cause::Overwritten), {}});
 
-  std::vector<std::shared_ptr<const PackedWeight>> packed;
+  Findings findings;
+  findings.reserve(sites.size());
   std::vector<at::Tensor> sources;
-  bool hasKernels = true;
   for (const PackSite &site : sites) {
+    if (!isWanted(site.index))
+      continue;
     bool isChanging = false;
     sources.clear();
     for (uint32_t index : site.sources) {
       sources.push_back(frame[index].toTensor());
       isChanging |= std::ranges::binary_search(changing, getStorage(index));
     }
-    const PackedWeight &weight = *packed.emplace_back(
+    std::shared_ptr<const PackedWeight> weight =
         isChanging ? overwritten
                    : weights.get(site.index, site.recipeId, sources,
-                                 [&] { return site.evaluate(sources); }));
-    shareWithCurrentStream(weight);
-    frame[site.result] = weight.bytes;
-    hasKernels &= weight.measurement == site.expected;
+                                 [&] { return site.evaluate(sources); });
+    shareWithCurrentStream(*weight);
+    frame[site.result] = weight->bytes;
+    findings.emplace_back(&site, std::move(weight));
   }
-  if (hasKernels)
-    return frame;
+  return findings;
+}
 
+std::string Executable::Impl::encode(const Findings &findings) {
   schema::MeasurementsT all;
-  for (size_t position = 0; position < sites.size(); ++position) {
+  for (const auto &[site, weight] : findings) {
     schema::MeasurementT &own = schema::append(all.weights);
-    own.index = sites[position].index;
-    const Measurement &found = packed[position]->measurement;
-    if (const auto *layout = std::get_if<PackedLayout>(&found))
+    own.index = site->index;
+    if (const auto *layout = std::get_if<PackedLayout>(&weight->measurement))
       layout->write(schema::emplace(own.layout));
     else
-      std::get<Obstacle>(found).write(schema::emplace(own.obstacle));
+      std::get<Obstacle>(weight->measurement)
+          .write(schema::emplace(own.obstacle));
   }
-  throw LayoutsChanged(schema::toBytes(all));
+  return schema::toBytes(all);
+}
+
+Frame Executable::Impl::prepare(std::vector<c10::IValue> arguments,
+                                RunContext context) {
+  Frame frame = main.enter(std::move(arguments), context);
+  Findings findings = pack(frame, [](int64_t) { return true; });
+  for (const auto &[site, weight] : findings)
+    if (weight->measurement != site->expected)
+      throw LayoutsChanged(encode(findings));
+  return frame;
 }
 
 Executable::Executable(std::string_view program) {
@@ -150,6 +167,25 @@ Executable::prepare(std::vector<c10::IValue> arguments) const {
         bytes.defined())
       packed[site.index] = bytes;
   return packed;
+}
+
+Executable::Packed Executable::pack(std::vector<c10::IValue> arguments,
+                                    const std::set<int64_t> &indices) const {
+  Frame frame = impl->main.enter(std::move(arguments), {});
+  Impl::Findings findings =
+      impl->pack(frame, [&](int64_t index) { return indices.contains(index); });
+  Packed packed{Impl::encode(findings), {}};
+  for (const auto &[site, weight] : findings)
+    if (weight->bytes.defined())
+      packed.copies[site->index] = weight->bytes;
+  return packed;
+}
+
+std::set<int64_t> Executable::listSites() const {
+  std::set<int64_t> indices;
+  for (const PackSite &site : impl->sites)
+    indices.insert(site.index);
+  return indices;
 }
 
 const std::vector<uint32_t> &Executable::getWrittenArguments() const {

@@ -7,8 +7,11 @@
 #include "husk/Schema/Buffers.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/InferenceMode.h>
+
+#include <sys/mman.h>
 
 namespace husk::runtime {
 
@@ -41,13 +44,28 @@ at::Tensor &Store::getSlot(const std::string &name) {
   return current[name] = saved.at(name);
 }
 
+/// On the CPU it takes memory only where it is written, as a cache fills.
+static at::Tensor makeZeros(const at::Tensor &like, at::TensorOptions options) {
+  constexpr size_t kWorthAMapping = 64 << 10;
+  size_t size = like.nbytes();
+  void *memory = options.device().is_cpu() && size >= kWorthAMapping
+                     ? mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                            MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                     : MAP_FAILED;
+  if (memory == MAP_FAILED)
+    return at::zeros(like.sizes(), options);
+  return at::from_blob(
+      memory, like.sizes(), [size](void *start) { munmap(start, size); },
+      options);
+}
+
 void Store::fill(const std::string &name,
                  std::map<const void *, c10::Storage> &copies) {
   const at::Tensor &source = saved.at(name);
   c10::Device device = *home;
   auto options = source.options().device(device);
   if (source.is_meta()) {
-    current[name] = at::zeros(source.sizes(), options);
+    current[name] = makeZeros(source, options);
     return;
   }
   if (device.is_cpu() && !isState(name))

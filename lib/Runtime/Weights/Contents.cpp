@@ -9,6 +9,9 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <c10/util/hash.h>
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 namespace husk::runtime {
 
 /// All from the first element of `source` to its last.
@@ -55,9 +58,7 @@ size_t hashContents(c10::ArrayRef<at::Tensor> sources) {
   for (const at::Tensor &source : sources) {
     at::Tensor span = getSpan(source);
     if (span.is_cpu()) {
-      std::string_view bytes(static_cast<const char *>(span.const_data_ptr()),
-                             span.nbytes());
-      hash = c10::hash_combine(hash, std::hash<std::string_view>()(bytes));
+      hash = XXH3_64bits_withSeed(span.const_data_ptr(), span.nbytes(), hash);
       continue;
     }
     span._set_conj(false);

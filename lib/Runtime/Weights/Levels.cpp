@@ -22,14 +22,14 @@ int64_t getPieceRows(const at::Tensor &codes) {
   return ceilDiv(codes.is_cpu() ? 1 << 16 : 1 << 24, codes.size(1));
 }
 
-/// Applies `encode` to each code. It is called about once for each distinct one
-/// in each thread, so it may be slow.
-static at::Tensor mapInLoops(const at::Tensor &codes,
-                             c10::function_ref<uint8_t(float)> encode) {
+/// Applies `encode` to each code, and writes the results to `bytes` unless that
+/// is null. It is called about once for each distinct code in each thread, so
+/// it may be slow.
+static void mapInLoops(const at::Tensor &codes,
+                       c10::function_ref<uint8_t(float)> encode,
+                       uint8_t *bytes) {
   constexpr int kCacheBits = 12;
   int64_t columns = codes.size(1), pieceRows = getPieceRows(codes);
-  at::Tensor result = at::empty(codes.sizes(), at::kByte);
-  auto *bytes = result.mutable_data_ptr<uint8_t>();
   at::Tensor source = codes.detach();
   parallelFor(codes.size(0), pieceRows, [&](int64_t begin, int64_t end) {
     // An entry has the bits of a float, and above them its byte and a flag.
@@ -38,7 +38,7 @@ static at::Tensor mapInLoops(const at::Tensor &codes,
       at::Tensor piece = source.slice(0, row, std::min(row + pieceRows, end))
                              .to(at::kFloat)
                              .contiguous();
-      uint8_t *next = bytes + row * columns;
+      uint8_t *next = bytes ? bytes + row * columns : nullptr;
       for (float value :
            std::span(piece.const_data_ptr<float>(), piece.numel())) {
         auto bits = std::bit_cast<uint32_t>(value);
@@ -46,11 +46,31 @@ static at::Tensor mapInLoops(const at::Tensor &codes,
         uint64_t &entry = cache[bits * 0x9E3779B1U >> (32 - kCacheBits)];
         if (entry >> 8 != key)
           entry = key << 8 | encode(value + 0.0F);
-        *next++ = static_cast<uint8_t>(entry);
+        if (next)
+          *next++ = static_cast<uint8_t>(entry);
       }
     }
   });
-  return result;
+}
+
+/// For contiguous codes of one byte.
+static Levels findByteLevels(const at::Tensor &codes) {
+  std::array<std::atomic<bool>, 256> isUsed{};
+  const auto *bytes = static_cast<const uint8_t *>(codes.const_data_ptr());
+  parallelFor(codes.numel(), 1 << 16, [&](int64_t begin, int64_t end) {
+    std::array<bool, 256> own{};
+    for (uint8_t byte : std::span(bytes + begin, bytes + end))
+      own[byte] = true;
+    for (size_t byte = 0; byte < own.size(); ++byte)
+      if (own[byte])
+        isUsed[byte] = true;
+  });
+  Levels levels;
+  int first = codes.scalar_type() == at::kChar ? INT8_MIN : 0;
+  for (int code = first; code < first + 256; ++code)
+    if (isUsed[code & 0xFF])
+      levels.push_back(static_cast<float>(code));
+  return levels;
 }
 
 namespace {
@@ -58,10 +78,12 @@ namespace {
 class LoopReader final : public CodeReader {
   std::optional<Levels> findLevels(const at::Tensor &codes,
                                    size_t limit) const override {
+    if (codes.element_size() == 1 && codes.is_contiguous())
+      return findByteLevels(codes);
     std::mutex mutex;
     std::set<float> levels;
     std::atomic<bool> isFinite = true, hasRoom = true;
-    mapInLoops(codes, [&](float value) {
+    auto note = [&](float value) {
       if (!std::isfinite(value)) {
         isFinite = false;
       } else if (hasRoom) {
@@ -70,7 +92,8 @@ class LoopReader final : public CodeReader {
         hasRoom = levels.size() <= limit;
       }
       return uint8_t{0};
-    });
+    };
+    mapInLoops(codes, note, nullptr);
     if (!isFinite)
       return std::nullopt;
     return Levels(levels.begin(), levels.end());
@@ -78,7 +101,9 @@ class LoopReader final : public CodeReader {
 
   at::Tensor map(const at::Tensor &codes, const Levels &,
                  c10::function_ref<uint8_t(float)> encode) const override {
-    return mapInLoops(codes, encode);
+    at::Tensor result = at::empty(codes.sizes(), at::kByte);
+    mapInLoops(codes, encode, result.mutable_data_ptr<uint8_t>());
+    return result;
   }
 };
 

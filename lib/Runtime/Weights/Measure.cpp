@@ -16,6 +16,10 @@ static PlaneType narrow(at::Tensor &plane, double neutral) {
                              {PlaneType::U8, at::kByte},
                              {PlaneType::BF16, at::kBFloat16},
                              {PlaneType::F16, at::kHalf}}) {
+    // The first row rules out most types.
+    if (at::Tensor first = plane[0];
+        !first.to(dtype).to(at::kFloat).equal(first))
+      continue;
     if (at::Tensor narrowed = plane.to(dtype);
         narrowed.to(at::kFloat).equal(plane)) {
       plane = narrowed;

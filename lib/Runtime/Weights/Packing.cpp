@@ -39,6 +39,23 @@ static void writeSlice(const Step &codes, int64_t bits, uint8_t *step) {
   std::ranges::copy(slice, step + kPanelRows * lowerBits);
 }
 
+/// Puts the codes of one row of a step at their `places`, which come in runs of
+/// `Run` neighbours.
+template <int64_t Run>
+static void placeRow(const uint8_t *codes, uint8_t shift, const uint8_t *places,
+                     Step &step) {
+  // All eight are shifted at once, and none borrows from its neighbour.
+  constexpr uint64_t kOnes = 0x0101010101010101, kTops = kOnes << 7;
+  uint64_t row = 0, shifts = shift * kOnes;
+  static_assert(sizeof row == kStepColumns);
+  std::memcpy(&row, codes, sizeof row);
+  row = ((row | kTops) - (shifts & ~kTops)) ^ ((row ^ ~shifts) & kTops);
+  for (int64_t column = 0; column < kStepColumns; column += Run) {
+    uint64_t run = row >> 8 * column;
+    std::memcpy(&step[places[column]], &run, Run);
+  }
+}
+
 namespace {
 
 class PanelWriter {
@@ -53,9 +70,19 @@ public:
   }
 
   /// Writes a group of the panel that starts at `firstRow` to zeroed `bytes`.
-  void writeGroup(int64_t firstRow, int64_t group, uint8_t *bytes) const;
+  void writeGroup(int64_t firstRow, int64_t group, uint8_t *bytes) const {
+    if (places[3] == 3)
+      write<4>(firstRow, group, bytes);
+    else if (places[1] == 1)
+      write<2>(firstRow, group, bytes);
+    else
+      write<1>(firstRow, group, bytes);
+  }
 
 private:
+  template <int64_t Run>
+  void write(int64_t firstRow, int64_t group, uint8_t *bytes) const;
+
   PackedLayout layout;
   int64_t rows, columns, numGroups;
   const uint8_t *codes, *shifts;
@@ -65,8 +92,8 @@ private:
 
 } // namespace
 
-void PanelWriter::writeGroup(int64_t firstRow, int64_t group,
-                             uint8_t *bytes) const {
+template <int64_t Run>
+void PanelWriter::write(int64_t firstRow, int64_t group, uint8_t *bytes) const {
   int64_t lanes = std::min(kPanelRows, rows - firstRow);
   auto getPosition = [&](int64_t lane) {
     return (firstRow + lane) * numGroups + group;
@@ -87,8 +114,12 @@ void PanelWriter::writeGroup(int64_t firstRow, int64_t group,
     for (int64_t lane = 0; lane < lanes; ++lane) {
       const uint8_t *own = codes + (firstRow + lane) * columns + first;
       uint8_t shift = shifts[getPosition(lane)];
-      for (int64_t column = 0; column < count; ++column)
-        step[places[lane * kStepColumns + column]] = own[column] - shift;
+      const uint8_t *ownPlaces = &places[lane * kStepColumns];
+      if (count == kStepColumns)
+        placeRow<Run>(own, shift, ownPlaces, step);
+      else
+        for (int64_t column = 0; column < count; ++column)
+          step[ownPlaces[column]] = own[column] - shift;
     }
     writeSlice<8>(step, layout.bits, bytes);
     writeSlice<4>(step, layout.bits, bytes);

@@ -90,7 +90,8 @@ Expected<CodeImage> husk::linkImage(StringRef object,
   if (linker.hasError())
     return createStringError(linker.getErrorString());
 
-  CodeImage image{memory.getBytes().str(), {}};
+  CodeImage image;
+  image.bytes = memory.getBytes();
   for (const std::string &name : entries)
     image.entries[name] =
         static_cast<const char *>(linker.getSymbolLocalAddress(name)) -

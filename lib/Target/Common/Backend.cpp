@@ -79,15 +79,3 @@ Expected<std::string> husk::emitListing(Module &module, TargetMachine &machine,
       alone->getFunction(other)->eraseFromParent();
   return emit(*alone, machine, CodeGenFileType::AssemblyFile);
 }
-
-Expected<Listings> husk::emitListings(Module &module, TargetMachine &machine,
-                                      ArrayRef<std::string> names) {
-  Listings listings;
-  for (const std::string &name : names) {
-    Expected<std::string> text = emitListing(module, machine, name, names);
-    if (!text)
-      return text.takeError();
-    listings[name] = std::move(*text);
-  }
-  return listings;
-}

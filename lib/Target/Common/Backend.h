@@ -8,8 +8,6 @@
 #include "llvm/Support/CodeGen.h"
 #include "llvm/Support/Error.h"
 
-#include <map>
-
 namespace llvm {
 class Module;
 class TargetMachine;
@@ -29,13 +27,7 @@ llvm::Expected<std::string> emit(llvm::Module &module,
                                  llvm::TargetMachine &machine,
                                  llvm::CodeGenFileType type);
 
-/// For each of `names`, the assembly of that function alone.
-using Listings = std::map<std::string, std::string>;
-llvm::Expected<Listings> emitListings(llvm::Module &module,
-                                      llvm::TargetMachine &machine,
-                                      llvm::ArrayRef<std::string> names);
-
-/// The same for `name` alone, which is among `names`.
+/// The assembly of the function `name` alone, which is among `names`.
 llvm::Expected<std::string> emitListing(llvm::Module &module,
                                         llvm::TargetMachine &machine,
                                         llvm::StringRef name,

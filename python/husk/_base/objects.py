@@ -60,6 +60,8 @@ NAMES = (
     OpOverloadPacket,
     FakeTensorMode,
 )
+# Most objects of a model are its modules' tables of hooks.
+_OFTEN_EMPTY = (dict, collections.OrderedDict, set)
 IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _Answer = TypeVar("_Answer")
 
@@ -192,6 +194,8 @@ def _fake_attributes() -> frozenset[str]:
 
 def read_entries(value: Any) -> Entries:
     cls, attributes = type(value), instance_dict(value)
+    if cls in _OFTEN_EMPTY and not (value or attributes):
+        return {}
     if cls is FakeTensor:
         attributes = {n: held for n, held in attributes.items() if n not in _fake_attributes()}
     entries = {Key("attribute", name): held for name, held in attributes.items()}
@@ -199,7 +203,7 @@ def read_entries(value: Any) -> Entries:
     if issubclass(cls, dict):
         entries.update((Key("item", name), held) for name, held in base.items(value))
     elif base is set:
-        entries.update((Key("item", name), None) for name in sorted(set.__iter__(value), key=_rank))
+        entries.update((Key("item", name), None) for name in sorted(set.__iter__(value), key=rank))
     elif base in (list, tuple, collections.deque):
         entries.update((Key("item", at), held) for at, held in enumerate(base.__iter__(value)))
     for slot in slots(cls):
@@ -208,9 +212,17 @@ def read_entries(value: Any) -> Entries:
     return entries
 
 
-def _rank(element: object) -> str:
+def rank(element: Any) -> str:
     """Sorts a set in the same way in every process, as far as that runs none of the user's code."""
-    return repr(element) if type(element) in (str, int) else f"~{id(element)}"
+    cls = type(element)
+    if cls in (str, int, float, bytes, torch.dtype, type(None)):
+        return repr(element)
+    if cls is tuple:
+        return f"({', '.join(map(rank, element))})"
+    if issubclass(cls, enum.Enum):
+        return f"{rank(cls)}.{instance_dict(element).get('_name_')}"
+    name = type.__repr__(element) if issubclass(cls, type) else ""
+    return f"~{element.__qualname__ if cls is types.FunctionType else name} {id(element)}"
 
 
 def _is_same(old: tuple[Key, Any], new: tuple[Key, Any]) -> bool:
@@ -221,7 +233,7 @@ def _is_same(old: tuple[Key, Any], new: tuple[Key, Any]) -> bool:
 
 def compare_entries(old: Entries, new: Entries) -> tuple[list[Key], Entries]:
     """What to erase from `old`, and then to store in it, to get `new` in its order."""
-    if len(old) == len(new) and all(map(_is_same, old.items(), new.items())):
+    if len(old) == len(new) and (not old or all(map(_is_same, old.items(), new.items()))):
         return [], {}
     erased, stored = [key for key in old if key not in new], {}
     kept: dict[str, list[Key]] = {kind: [] for kind, _ in new}

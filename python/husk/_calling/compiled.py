@@ -11,6 +11,7 @@ import torch
 
 from husk._base import settings
 from husk._base.native import native
+from husk._base.progress import showing_progress
 from husk._base.schema import Cause
 from husk._calling.history import History
 from husk._calling.regions import THREAD, Regions, unreceived
@@ -20,13 +21,15 @@ from husk._calling.targets import make_target
 from husk._driver.builds import Builds
 from husk._driver.options import Options
 from husk._driver.products import describe_product
-from husk._trace import Policy, Target, Trace, rehearse, trace
+from husk._trace import Policy, Target, Trace, heap, rehearse, trace
 from husk._trace.patches import TRACE_LOCK
 from husk._trace.places import spell
 from husk._trace.snapshot import PLAIN, Kind
 from husk.errors import HuskError, HuskWarning, UnsupportedError
 
 MAX_TRACES = 16
+#: Packing a smaller model leaves little free memory on the heap.
+_WORTH_A_TRIM = 1 << 24
 
 _log = logging.getLogger("husk")
 # What `_try` gives in the place of a result.
@@ -106,7 +109,8 @@ class Compiled:
 
     def specialize(self, arguments: list[Any]) -> Specialization:
         """Compiles for `arguments` without running. Raises what keeps that from working."""
-        with self._tracing(self._target, arguments) as traced:
+        clock = showing_progress(f"husk: compiling {self._place}")
+        with clock, self._tracing(self._target, arguments) as traced:
             return self._add(traced, settings.current())
 
     def build(self, arguments: list[Any]) -> tuple[Trace, Builds]:
@@ -202,7 +206,12 @@ class Compiled:
                     )
                 return _EAGER
             _log.info("%s: tracing again, since %s", self._place, change)
+        with showing_progress(f"husk: compiling {self._place}"):
+            return self._trace_call(ambient, arguments, declined)
 
+    def _trace_call(
+        self, ambient: settings.Ambient, arguments: list[Any], declined: dict[Guarded, str]
+    ) -> Any:
         for policy in (self._policy, None):
             # A checkpoint counts the saved tensors, so its first run must be like its second.
             with settings.hiding_saved_tensor_hooks() as has_hooks:
@@ -250,6 +259,8 @@ class Compiled:
         finally:
             traced.objects.clear()
         self._entries = (entry, *self._entries)
+        if traced.model_bytes >= _WORTH_A_TRIM:
+            heap.trim()
         return entry
 
     def _open_regions(self) -> None:

@@ -1,4 +1,4 @@
-"""`husk.jit`'s choice of what to make symbolic: the sizes and numbers that it has seen change."""
+"""`husk.jit`'s choice of what to make symbolic: what has changed, or is likely to."""
 
 import math
 from collections.abc import Hashable
@@ -6,19 +6,27 @@ from typing import Any
 
 import torch
 
+from husk._base import internals
 from husk._base.objects import is_a
+from husk._calling.marks import Marks
 from husk._trace import Dynamic, FreeDims, Policy, Snapshot, Trace
 from husk._trace.snapshot import Node
 from husk._trace.tensors import has_plain_layout
 
 _LIMITS = {int: 2**62, float: math.inf}
+_WHOLE = 0, 2**63 - 1
 
 
 class History(Policy):
-    def __init__(self) -> None:
-        #: By path and by dimension or key: the first value, and whether there has been another.
+    def __init__(self, marks: Marks | None = None) -> None:
+        self._marks = marks
+        #: By path and by dimension or key: the first value, and a label if it is to be free.
         self._first: dict[Hashable, float] = {}
-        self._varied: set[Hashable] = set()
+        self._varied: dict[Hashable, str] = {}
+        #: The dimensions and sizes that were freed on a guess: so far, and before this call.
+        self._guesses: dict[tuple[int, int], None] = {}
+        self._earlier_guesses: dict[tuple[int, int], None] = {}
+        self.trusts_fakes = False
         #: Where each trace with real tensors ran ops.
         self._routes: set[frozenset[Hashable]] = set()
         self._numbers: dict[Hashable, set[tuple[Any, ...]]] = {}
@@ -30,20 +38,22 @@ class History(Policy):
         self._has_given_up = False
         self._has_backward = False
 
-    def choose(self, snapshot: Snapshot) -> Dynamic:
+    def choose(self, snapshot: Snapshot, is_large: bool) -> Dynamic:
         dynamic, chosen = Dynamic(), set()
+        guesses = is_large and _may_guess(snapshot)
+        marked = self._marks.find(snapshot) if self._marks else {}
 
         def label(place: Hashable, value: float) -> str | None:
             """Numbers that have changed alike are taken to be equal."""
             if self._first.setdefault(place, value) != value:
-                self._varied.add(place)
-            if place not in self._varied:
-                return None
-            chosen.add(place)
-            return str(self._first[place])
+                self._varied.setdefault(place, str(self._first[place]))
+            if place in self._varied:
+                chosen.add(place)
+            return self._varied.get(place)
 
+        in_weights = _find_parts_of_weights(snapshot)
         for node in snapshot.nodes:
-            if node.is_class or _is_in_weight(node):
+            if node.is_class or node in in_weights:
                 continue
             for key, value in node.entries.items():
                 is_number = type(value) in (int, float) and abs(value) < _LIMITS[type(value)]
@@ -51,17 +61,37 @@ class History(Policy):
                     dynamic.numbers[node, key] = name
             if is_a(node.value, torch.Tensor) and has_plain_layout(node.value):
                 sizes = node.value.size()
-                names = {
-                    dim: label((node.path, len(sizes), dim), size) for dim, size in enumerate(sizes)
-                }
+                places = [(node.path, len(sizes), dim) for dim in range(len(sizes))]
+                if guesses and places and places[0] not in self._first:
+                    self._varied |= {places[dim]: own for dim, own in self._guess(node).items()}
+                self._varied |= {places[dim]: own for dim, own in marked.get(node, {}).items()}
+                names = dict(enumerate(map(label, places, sizes)))
                 # PyTorch treats the sizes 0 and 1 apart.
                 if free := {dim: name for dim, name in names.items() if name and sizes[dim] > 1}:
                     dynamic.tensors[node] = FreeDims(free)
         self._choice = frozenset(chosen)
+        self._earlier_guesses = self._guesses.copy()
         return Dynamic() if self._has_given_up or self._choice in self._failed else dynamic
+
+    def _guess(self, node: Node) -> dict[int, str]:
+        """The sizes of a tensor that is met for the first time which will probably vary: those of
+        a call's tokens and masks, and later those that follow from them, as a cache's do."""
+        tensor = node.value
+        sizes = list(tensor.size())
+        if not (node.is_state or tensor.is_floating_point() or tensor.is_complex()):
+            self._guesses |= {(dim, size): None for dim, size in enumerate(sizes) if size > 1}
+            return {dim: f"{size} in {dim}" for dim, size in enumerate(sizes)}
+        # A batch stays the first dimension, and a length comes after the heads.
+        places = {(dim > 0, size): dim for dim, size in enumerate(sizes)}
+        return {
+            places[dim > 0, size]: f"{size} in {dim}"
+            for dim, size in self._earlier_guesses
+            if (dim > 0, size) in places
+        }
 
     def review(self, trace: Trace, is_symbolic: bool) -> str | None:
         if not is_symbolic:
+            self.trusts_fakes = True
             self._routes.add(trace.sites)
             for site, numbers in trace.numbers.items():
                 self._numbers.setdefault(site, set()).update(numbers)
@@ -86,6 +116,8 @@ class History(Policy):
 
         site, fakes = calls
         reals = self._numbers.get(site)
+        # Indexing leaves out the slice for a `:`, unless that size is symbolic.
+        fakes = {fake for fake in fakes if fake[2:] != _WHOLE} or fakes
         return not reals or all(any(fits(fake, real) for real in reals) for fake in fakes - reals)
 
 
@@ -94,13 +126,24 @@ def _is_among(part: tuple[str, ...], whole: tuple[str, ...]) -> bool:
     return all(text in rest for text in part)
 
 
-def _is_in_weight(node: Node) -> bool:
-    """Whether `node` is or may be a part of a weight, whose kernel needs its sizes fixed."""
-    while not is_a(node.value, torch.Tensor) or not _may_be_weight(node):
-        if not node.origin or node.origin[0].is_class:
-            return node.origin is not None
-        node = node.origin[0]
-    return True
+def _may_guess(snapshot: Snapshot) -> bool:
+    """Training keeps its sizes, a CUDA graph needs them fixed, and Dynamo takes seconds to load."""
+    tensors = [node.value for node in snapshot.nodes if is_a(node.value, torch.Tensor)]
+    return bool(internals.find_dynamo()) and not any(
+        tensor.is_cuda or (tensor.requires_grad and torch.is_grad_enabled()) for tensor in tensors
+    )
+
+
+def _find_parts_of_weights(snapshot: Snapshot) -> set[Node]:
+    """A kernel needs their sizes fixed. What a class holds can't be replaced."""
+    parts = set()
+    for node in snapshot.nodes:
+        holder = node.origin[0] if node.origin else None
+        if (holder and (holder.is_class or holder in parts)) or (
+            is_a(node.value, torch.Tensor) and _may_be_weight(node)
+        ):
+            parts.add(node)
+    return parts
 
 
 def _may_be_weight(node: Node) -> bool:

@@ -20,10 +20,13 @@ class Range:
 
 
 @dataclasses.dataclass
-class _TensorSpec:
+class TensorSpec:
     name: str
     dtype: torch.dtype
     sizes: list[int | Range]
+
+    def list_labels(self) -> dict[int, str]:
+        return {dim: size.label for dim, size in enumerate(self.sizes) if isinstance(size, Range)}
 
     def check(self, tensor: Any) -> None:
         if not isinstance(tensor, torch.Tensor):
@@ -65,7 +68,7 @@ class Signature(Policy):
         self._leaves = [
             leaf
             for name, argument, spec in zip(labels, arguments, specs, strict=True)
-            for leaf in _describe(name, argument, spec)
+            for leaf in describe_leaves(name, argument, spec)
         ]
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -91,12 +94,10 @@ class Signature(Policy):
         """For each leaf of the arguments."""
         return [spec.sizes if spec else [] for spec in self._leaves]
 
-    def choose(self, snapshot: Snapshot) -> Dynamic:
+    def choose(self, snapshot: Snapshot, is_large: bool) -> Dynamic:
         dynamic, arguments = Dynamic(), list(snapshot.root.entries.values())[: len(self.labels)]
         for spec, leaf in zip(self._leaves, pytree.tree_leaves(arguments), strict=True):
-            sizes = enumerate(spec.sizes if spec else ())
-            labels = {dim: size.label for dim, size in sizes if isinstance(size, Range)}
-            if labels and (node := snapshot.find(leaf)):
+            if spec and (labels := spec.list_labels()) and (node := snapshot.find(leaf)):
                 dynamic.tensors[node] = FreeDims(labels)
         return dynamic
 
@@ -129,7 +130,7 @@ def _match(dynamic_shapes: Any, names: list[str]) -> list[Any]:
     )
 
 
-def _describe(name: str, value: Any, spec: Any) -> Iterator[_TensorSpec | None]:
+def describe_leaves(name: str, value: Any, spec: Any) -> Iterator[TensorSpec | None]:
     """One result for each leaf of `value`."""
     if isinstance(value, torch.Tensor):
         yield _describe_tensor(name, value, spec)
@@ -143,10 +144,10 @@ def _describe(name: str, value: Any, spec: Any) -> Iterator[_TensorSpec | None]:
                 part = None if spec is None else spec[key]
             except (LookupError, TypeError):
                 raise HuskError(f"dynamic_shapes is not nested as {name} is") from None
-            yield from _describe(name + pytree.keystr(path), child, part)
+            yield from describe_leaves(name + pytree.keystr(path), child, part)
 
 
-def _describe_tensor(name: str, tensor: torch.Tensor, spec: Any) -> _TensorSpec:
+def _describe_tensor(name: str, tensor: torch.Tensor, spec: Any) -> TensorSpec:
     dtype, shape = _metadata(tensor)
     sizes: list[int | Range] = list(shape)
     if not isinstance(spec, (dict, tuple, list, type(None))):
@@ -162,4 +163,4 @@ def _describe_tensor(name: str, tensor: torch.Tensor, spec: Any) -> _TensorSpec:
             raise HuskError(f"dynamic_shapes must give a torch.export.Dim or None, not {size!r}")
         high = size.max if isinstance(size.max, int) else float("inf")
         sizes[dim] = Range(getattr(size, "__name__", f"{name}[{dim}]"), size.min or 0, high)
-    return _TensorSpec(name, dtype, sizes)
+    return TensorSpec(name, dtype, sizes)

@@ -105,6 +105,7 @@ class Specialization(Guarded):
         if traced := trace.differentiation:
             self._gradients, trained = Gradients(builds, traced, source_line, warn), traced.inputs
         checks = read_guards(builds.boundary, trace)
+        builds.forget_guards()
         super().__init__(trace, ambient, checks, self._sources + self._epilogue.objects + trained)
 
     def run(self, objects: list[Any], driver: native.Driver | None = None) -> Any:

@@ -21,9 +21,14 @@ def list_arguments(
     return [str(len(args)), function, kwargs, *args]
 
 
-def _call(arguments: list[Any]) -> Any:
+def split_arguments(arguments: list[Any]) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
     count, function, kwargs, *rest = arguments
-    return function(*rest[: int(count)], **kwargs)
+    return function, rest[: int(count)], kwargs
+
+
+def _call(arguments: list[Any]) -> Any:
+    function, args, kwargs = split_arguments(arguments)
+    return function(*args, **kwargs)
 
 
 def _name_arguments(arguments: list[Any]) -> list[str]:

@@ -2,12 +2,20 @@
 
 import abc
 import inspect
+import mmap
 from typing import Any
 
 import torch
 from transformers import cache_utils
 
 from husk.errors import HuskError
+
+
+def _make_room(like: torch.Tensor, context: int) -> torch.Tensor:
+    """Zeros that take no memory, since nothing writes to them here."""
+    sizes = torch.Size((*like.shape[:2], context, like.shape[3]))
+    memory = mmap.mmap(-1, max(sizes.numel(), 1) * like.element_size(), mmap.MAP_PRIVATE)
+    return torch.frombuffer(memory, dtype=like.dtype)[: sizes.numel()].view(sizes)
 
 
 class Cache(abc.ABC):
@@ -29,7 +37,7 @@ class Cache(abc.ABC):
                 "command can save only those; use husk.jit, or husk.export with state of your own"
             ) from cause
         self.layers = [
-            [t.new_zeros(*t.shape[:2], context, t.shape[3]) for t in (layer.keys, layer.values)]
+            [_make_room(tensor, context) for tensor in (layer.keys, layer.values)]
             for layer in probe.layers
         ]
 

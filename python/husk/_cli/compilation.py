@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,14 @@ from husk._base.internals import exporting
 from husk._cli.entry_points import Plan
 from husk._cli.layers import Layers
 from husk._cli.proof import Difference, find_difference
+from husk._cli.streaming import Streaming
 from husk._cli.trials import Trial, list_trials
+from husk._cli.weights import Weights
+from husk._driver.gpus import apply_target
+from husk._driver.options import Options
 from husk._files.saving import EntryPoint, write_programs
+from husk._files.supply import Supply
+from husk._frontend.exports import Export
 from husk.errors import DeviceError, FileError, HuskError, HuskWarning
 
 #: A model with fewer parameters is tried whole, which spares compiling twice.
@@ -23,30 +30,39 @@ class Compilation:
     def __init__(
         self,
         model: Any,
+        weights: Weights,
         plans: list[Plan],
         path: Path,
         about: dict[str, Any],
         options: dict[str, str],
     ) -> None:
         self._model, self._path, self._about, self._options = model, path, about, options
-        self._plans, self._trials = plans, list_trials(model, plans[0])
-        self._layers = Layers(model, self._trials[0].expect)
+        self._weights, self._plans, self._trials = weights, plans, list_trials(model, plans[0])
+        self._layers = Layers(model, self._rehearse)
 
     def run(self, target: str) -> None:
         """All trials run on the CPU, with one layer of each kind. The file itself, if it is another
         and runs here, then gets the short one."""
         count = self._count_layers()
-        plan = self._choose(count)
+        with self._weights.keeping():
+            plan = self._choose(count)
         is_native = target == "cpu" and self._options.get("cpu", "native") == "native"
         if is_native and count == self._layers.count:
             return
         self._write(plan, target, self._options)
         try:
-            difference = self._compare(self._trials[:1]) if target == "cpu" else None
+            # The quick one asks more of the model than the file promises, so it can only acquit.
+            quick, depth = self._trials[0].quick, self._layers.count / count
+            is_right = target != "cpu" or (quick and not self._compare([quick], depth))
+            difference = None if is_right else self._compare(self._trials[:1], depth)
         except DeviceError:
             return  # It is for a newer processor.
         if difference:
             raise self._explain(plan, difference, self._layers.count)
+
+    def _rehearse(self) -> None:
+        with self._weights.eagerly(has_values=False):
+            self._trials[0].expect()
 
     def _count_layers(self) -> int:
         count = self._layers.count_needed()
@@ -54,7 +70,7 @@ class Compilation:
             return self._layers.count
         try:
             with self._layers.shortened(count):
-                self._trials[0].expect()
+                self._rehearse()
         except Exception:  # It may count its layers by its configuration.
             return self._layers.count
         return count
@@ -88,28 +104,35 @@ class Compilation:
     def _write(self, plan: Plan, target: str, options: dict[str, str]) -> None:
         model, entries = self._model, {}
         if plan.cache:
-            model.attention_cache = plan.cache(model, plan.context)
+            with self._weights.eagerly(has_values=False):
+                model.attention_cache = plan.cache(model, plan.context)
+        parsed = apply_target(target, Options.parse(options))
         with exporting(), warnings.catch_warnings():
             # A file that warns would refuse some calls, which no trial might happen to make.
             warnings.simplefilter("error", HuskWarning)
             for name, entry in plan.entries.items():
-                program = husk.export(
-                    entry.bind(model),
-                    entry.example,
-                    None,
-                    entry.dynamic_shapes,
-                    target,
-                    options=options,
+                source = Export.of(
+                    entry.bind(model), entry.example, {}, entry.dynamic_shapes, parsed
                 )
-                examples, variants = program._trace_apart()
+                examples, variants = source.trace_apart(reads_values=True)
                 context = plan.context if plan.cache else None
                 entries[name] = EntryPoint(examples, list(variants), context, entry.optional)
-            write_programs(entries, self._path, {"model": json.dumps(self._about).encode()})
+            self._save(entries)
 
-    def _compare(self, trials: list[Trial]) -> Difference | None:
+    def _save(self, entries: dict[str, EntryPoint]) -> None:
+        attachments = {"model": json.dumps(self._about).encode()}
+        try:
+            with tempfile.TemporaryFile(dir=self._path.parent) as scratch:
+                deferred = self._weights.deferred
+                supply = Streaming(deferred, scratch) if deferred else Supply()
+                write_programs(entries, self._path, attachments, supply)
+        except OSError as error:
+            raise FileError(f"{self._path.name} can't be written: {error.strerror}") from None
+
+    def _compare(self, trials: list[Trial], depth: float = 1) -> Difference | None:
         file = husk.load(self._path, mmap=True)
         precision = self._options.get("precision", "default")
-        return find_difference(self._model, file, trials, precision)
+        return find_difference(self._model, self._weights, file, trials, precision, depth)
 
     def _explain(self, plan: Plan, difference: Difference, count: int) -> HuskError:
         """Finds the fewest layers with which the difference shows."""

@@ -1,31 +1,30 @@
 """`husk compile`."""
 
 import argparse
-import contextlib
 import json
 import os
 import shutil
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from tqdm import tqdm
 
 from husk._base.native import native
+from husk._base.progress import showing_progress
 from husk._cli import checkpoint, print_result
 from husk._cli.compilation import Compilation
 from husk._cli.entry_points import Plan, get_start_token, list_plans
 from husk._cli.quantize import quantize
 from husk._cli.sampling import check_settings
+from husk._cli.weights import Weights
 from husk._driver.gpus import apply_target
 from husk._driver.options import Options
 from husk._files.manifest import read_report
+from husk._trace import heap
 from husk.errors import FileError, HuskError, HuskWarning
 
 _CONTEXT = 2048
@@ -39,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise HuskError(
             f"{path} can't be written: it is no regular file, or its folder is missing or read-only"
         )
+    heap.reuse_blocks()
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -47,14 +47,17 @@ def run(arguments: argparse.Namespace) -> int:
     options = {"precision": arguments.precision, "cpu": arguments.cpu}
     Options.parse(options)  # It raises before the model is loaded.
     with torch.no_grad(), checkpoint.opened(arguments.model) as source:
-        model = checkpoint.load_model(
-            source, arguments.model, arguments.dtype, default, bool(arguments.quantize)
-        )
+        weights = Weights()
+        with weights.deferring():
+            model = checkpoint.load_model(
+                source, arguments.model, arguments.dtype, default, bool(arguments.quantize)
+            )
+        weights.adopt(model)
         inputs = checkpoint.load_preprocessing(source, model)
         try:
             if arguments.quantize:
-                quantize(model, arguments.quantize, arguments.embeddings)
-            kind = compile_model(model, path, arguments.context, arguments.target, options, inputs)
+                quantize(model, arguments.quantize, arguments.embeddings, weights)
+            kind = _compile(model, weights, inputs, arguments, options)
         except HuskError:
             raise
         except Exception as error:  # The model's own code may raise anything.
@@ -74,15 +77,15 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def compile_model(
+def _compile(
     model: Any,
-    path: Path,
-    context: int | None = None,
-    target: str = "cpu",
-    options: dict[str, str] | None = None,
-    inputs: checkpoint.Preprocessing | None = None,
+    weights: Weights,
+    inputs: checkpoint.Preprocessing,
+    arguments: argparse.Namespace,
+    options: dict[str, str],
 ) -> str:
-    """Writes `path` only if the program gives what the model does. Gives the kind of the model."""
+    """Writes the file only if it gives what the model does. Gives the kind of the model."""
+    context, path = arguments.context, arguments.output.resolve()
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     limit = limit if isinstance(limit, int) and limit > 0 else None
     if context and limit and context > limit:
@@ -90,12 +93,13 @@ def compile_model(
             f"the model takes at most {limit} tokens, so the context can't be {context}"
         )
     context = context or min(limit or _CONTEXT, _CONTEXT)
-    inputs = inputs or checkpoint.Preprocessing()
-    plans, path = list_plans(model, context, inputs), path.resolve()
+    with weights.eagerly():
+        plans = list_plans(model, context, inputs)
     # Beside `path`, so that one rename puts the file in its place.
-    with _show_progress(), tempfile.TemporaryDirectory(prefix=".husk-", dir=path.parent) as folder:
-        draft, about = Path(folder, path.name), _describe(model, plans[0], inputs)
-        Compilation(model, plans, draft, about, options or {}).run(target)
+    folder = tempfile.TemporaryDirectory(prefix=".husk-", dir=path.parent)
+    with folder, showing_progress("Compiling and checking"):
+        draft, about = Path(folder.name, path.name), _describe(model, plans[0], inputs)
+        Compilation(model, weights, plans, draft, about, options).run(arguments.target)
         _keep(draft, path)
     return plans[0].kind
 
@@ -124,22 +128,3 @@ def _keep(draft: Path, path: Path) -> None:
         draft.replace(path)
     except OSError as error:
         raise FileError(f"{path} can't be written: {error}") from None
-
-
-@contextlib.contextmanager
-def _show_progress() -> Iterator[None]:
-    """A clock that goes on during a long step."""
-    is_done = threading.Event()
-
-    def tick() -> None:
-        while not is_done.wait(1):
-            progress.refresh()
-
-    with tqdm(
-        bar_format="Compiling and checking: {elapsed}", disable=None, leave=False
-    ) as progress:
-        threading.Thread(target=tick, daemon=True).start()
-        try:
-            yield
-        finally:
-            is_done.set()

@@ -11,6 +11,7 @@ import torch
 
 import husk
 from husk._cli.trials import Trial
+from husk._cli.weights import Weights
 
 #: The relative error of one operator in float32, at each precision.
 _ROUNDING = {"exact": 1e-6, "default": 5e-5, "fast": 1e-2}
@@ -32,16 +33,25 @@ class Difference:
 
 
 def find_difference(
-    model: Any, file: husk.LoadedProgram, trials: list[Trial], precision: str
+    model: Any,
+    weights: Weights,
+    file: husk.LoadedProgram,
+    trials: list[Trial],
+    precision: str,
+    depth: float,
 ) -> Difference | None:
+    """The model has `depth` times the layers that it was tried with, whose rounding adds up."""
+    harmless = _HARMLESS * math.sqrt(depth)
     for trial in trials:
-        expected = trial.expect()
+        with weights.eagerly():
+            expected = trial.expect()
         errors = _measure(trial.observe(file), expected)
-        if max(errors) <= _HARMLESS:
+        if max(errors) <= harmless:
             continue
-        with _rounding(model, max(_ROUNDING[precision], torch.finfo(model.dtype).eps / 2)):
+        rounding = max(_ROUNDING[precision], torch.finfo(model.dtype).eps / 2)
+        with weights.eagerly(), _rounding(model, rounding):
             noise = statistics.median(_measure(trial.expect(), expected))
-        usual, worst = (max(_HARMLESS, noise * factor) for factor in (_USUAL, _WORST))
+        usual, worst = (max(harmless, noise * factor) for factor in (_USUAL, _WORST))
         usual = min(usual, _HOPELESS)
         # One result may be far off where a router has chosen between two equal experts.
         if not (statistics.median(errors) <= usual and max(errors) <= worst < math.inf):

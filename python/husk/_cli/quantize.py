@@ -1,5 +1,7 @@
 """Quantizes a transformers model with torchao, in blocks that fit its shapes."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +12,13 @@ from torchao import quantization as ao
 from tqdm import tqdm
 from transformers.pytorch_utils import Conv1D
 
+from husk._cli.weights import Weights
+
 #: Smaller groups would cost more for their scales than they gain.
 _MIN_GROUP = 8
+#: The rows by which the size of a weight's values is judged.
+_SAMPLE = 64
+_LEAST_HALF = 2.0**-24
 
 
 def _apply(config: Any, weight: torch.Tensor) -> torch.Tensor:
@@ -21,38 +28,57 @@ def _apply(config: Any, weight: torch.Tensor) -> torch.Tensor:
     return layer.weight
 
 
-def _to_integers(weight: torch.Tensor, bits: int, group: int) -> torch.Tensor:
-    granularity = ao.PerGroup(group) if group >= _MIN_GROUP else ao.PerAxis(0)
-    # Scales in float16 take half the room, where their range allows.
-    narrow = weight.dtype == torch.float32 and bits == 4 and 1e-2 < weight.abs().max() < 1e4
-    config = ao.IntxWeightOnlyConfig(
-        getattr(torch, f"int{bits}"), granularity, scale_dtype=torch.float16 if narrow else None
+def _to_integers(weight: torch.Tensor, bits: int, group: int, rounds: bool) -> torch.Tensor:
+    """What torchao's `IntxWeightOnlyConfig` gives, in a third of the passes over the weight. If it
+    `rounds`, each scale is a float16 where it can be, and so takes half the room when packed."""
+    group, limit = group if group >= _MIN_GROUP else weight.size(1), 2 ** (bits - 1)
+    groups = weight.unflatten(1, (-1, group))
+    scale = groups.abs().amax(2).div_(limit - 0.5).clamp_(min=torch.finfo(weight.dtype).tiny)
+    if rounds:
+        rounded = scale.half().to(scale.dtype).clamp_(min=_LEAST_HALF)
+        scale = rounded.where(rounded.isfinite(), scale)
+    codes = groups.mul(scale.reciprocal().unsqueeze(2)).round_().clamp_(-limit, limit - 1)
+    return ao.IntxUnpackedToInt8Tensor(  # type: ignore[no-any-return]
+        codes.to(torch.int8).flatten(1),
+        scale,
+        torch.zeros_like(scale, dtype=torch.int8),
+        getattr(torch, f"int{bits}"),
+        (1, group),
+        weight.dtype,
+        None,
     )
-    return _apply(config, weight)
 
 
-def _to_nf4(weight: torch.Tensor) -> torch.Tensor:
-    block = math.gcd(weight.shape[1], 64)
-    if block < _MIN_GROUP:
-        return _to_integers(weight, 4, 0)
-    scalers = math.gcd(weight.numel() // block, 256)
-    return ao.to_nf4(weight, block, scalers)  # type: ignore[no-any-return]
+def _choose(name: str, sample: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A format in which each row stands alone, for a weight that starts with `sample`."""
+    if name == "fp8":
+        return functools.partial(_apply, ao.Float8WeightOnlyConfig())
+    if name == "int8":
+        return functools.partial(_to_integers, bits=8, group=0, rounds=False)
+    rounds = sample.dtype == torch.float32 and bool(1e-2 < sample.abs().max() < 1e4)
+    group = math.gcd(sample.size(1), 32)
+    return functools.partial(_to_integers, bits=4, group=group, rounds=rounds)
 
 
-_FORMATS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "int4": lambda weight: _to_integers(weight, 4, math.gcd(weight.shape[1], 32)),
-    "int8": lambda weight: _to_integers(weight, 8, 0),
-    "nf4": _to_nf4,
-    "fp8": lambda weight: _apply(ao.Float8WeightOnlyConfig(), weight),
-}
+def _convert(name: str, weight: torch.Tensor, weights: Weights) -> torch.Tensor:
+    if name == "nf4" and (block := math.gcd(weight.size(1), 64)) >= _MIN_GROUP:
+        (weight,) = weights.deferred.load([weight])
+        scalers = math.gcd(weight.numel() // block, 256)
+        return ao.to_nf4(weight.contiguous(), block, scalers)  # type: ignore[no-any-return]
+    if not (rows := weights.find(weight)):
+        weight = weights.deferred.load([weight])[0].contiguous()
+        return _choose(name, weight[:_SAMPLE])(weight)
+    encode = _choose(name, rows.convert(rows.source[:_SAMPLE]))
+    return weights.defer(dataclasses.replace(rows, convert=lambda own: encode(rows.convert(own))))
 
 
-def quantize(model: Any, name: str, embeddings: str) -> None:
-    """Tied weights stay tied."""
+def quantize(model: Any, name: str, embeddings: str, weights: Weights | None = None) -> None:
+    """Tied weights stay tied, and deferred ones deferred, except in NF4."""
+    weights = weights or Weights()
     for path, layer in list(model.named_modules()):
         if isinstance(layer, Conv1D):
             linear = nn.Linear(layer.weight.size(0), layer.weight.size(1), device="meta")
-            linear.weight, linear.bias = nn.Parameter(layer.weight.T.contiguous()), layer.bias
+            linear.weight, linear.bias = nn.Parameter(layer.weight.T), layer.bias
             model.set_submodule(path, linear)
 
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
@@ -64,7 +90,9 @@ def quantize(model: Any, name: str, embeddings: str) -> None:
         ):
             users.setdefault(id(layer.weight), []).append(layer)
     for key, layers in tqdm(users.items(), "Quantizing", disable=None, leave=False):
-        if convert := _FORMATS.get(embeddings if key in tables else name):
-            weight = nn.Parameter(convert(layers[0].weight.detach()), requires_grad=False)
+        if (own := embeddings if key in tables else name) != "float":
+            converted = _convert(own, layers[0].weight.detach(), weights)
+            weight = nn.Parameter(converted, requires_grad=False)
             for layer in layers:
                 layer.weight = weight
+    weights.deferred.forget()

@@ -30,6 +30,8 @@ class Trial:
     expect: Callable[[], list[torch.Tensor]]
     observe: Callable[[husk.LoadedProgram], list[torch.Tensor]]
     lengths: range | None = None
+    #: The same, with one pass over the model's weights.
+    quick: "Trial | None" = None
 
 
 def list_trials(model: Any, plan: Plan) -> list[Trial]:
@@ -53,6 +55,11 @@ def list_trials(model: Any, plan: Plan) -> list[Trial]:
             spans.append(range(max(stop - 1 - _AFTER - _BEFORE, 1), stop))
     trials = [_decode(model, plan, ids[:1], ids[1:2, : max(s[0], 3)], s) for s in spans]
     if plan.cache:
+        read, first = ids[:1, : spans[0][-1]], spans[0][0] - 1
+        trials[0].quick = dataclasses.replace(
+            trials[0],
+            expect=lambda: model(input_ids=read, use_cache=False).logits[:, first:].unbind(1),
+        )
         # In some models `generate` numbers the positions in another way than they were trained in.
         prompt = ids[:1, : spans[0][0]]
         trials.append(

@@ -2,8 +2,11 @@
 
 import copy
 import dataclasses
+import zlib
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
+
+import torch
 
 from husk._base import obstacles, schema
 from husk._base.native import native
@@ -30,6 +33,13 @@ class _Build:
     program: schema.Compiled
     executable: native.Executable
 
+    @classmethod
+    def of(cls, measured: Measured, program: schema.Compiled) -> Self:
+        """The guards are most of a large model's boundary."""
+        boundary = dataclasses.replace(program.boundary, guards=(), entries=())
+        program = dataclasses.replace(program, boundary=boundary)
+        return cls(measured, program, native.Executable(program.executable))
+
 
 class Builds:
     """Compiles in two steps. The first program has no kernels and only measures the weights; the
@@ -37,21 +47,27 @@ class Builds:
     later repeat the second step."""
 
     def __init__(self, trace: Trace, options: Options, source_line: str) -> None:
-        self._text, self._source_line = f"module {{\n{trace.text}\n}}\n", source_line
+        self._compressed = zlib.compress(f"module {{\n{trace.text}\n}}\n".encode(), 1)
+        self._source_line = source_line
         self._options, self._gpu_refusal = apply_devices(
             trace.gpus, dataclasses.replace(options, optimizes=trace.has_data)
         )
         self._specialized, self._has_data = trace.specialized, trace.has_data
-        self._weight_names = {name: facts.weight for name, facts in trace.facts.items()}
+        self._model_bytes = trace.model_bytes
+        self._weight_names = {
+            name: facts.weight for name, facts in trace.facts.items() if facts.weight
+        }
         self._start()
 
     def _start(self) -> None:
-        self._build = self._compile(())
+        program = compile_program(self._text, (), self._options, self._source_line)
+        self._build = _Build.of((), program)
         self._builds: dict[Measured, _Build] = {}
-        #: All builds take and return the same.
-        self.boundary = self._build.program.boundary
+        self._packed: Measured = ()
+        #: All builds take and return the same. Only this has guards, until they are forgotten.
+        self.boundary = program.boundary
         uses = self.boundary.weights
-        self._weights = [self._weight_names[use.source] for use in uses]
+        self._weights = [self._weight_names.get(use.source, "") for use in uses]
         #: Why the GPU gets no kernels, if it has any use for them.
         self.refusal = None
         if uses and self._gpu_refusal:
@@ -66,7 +82,15 @@ class Builds:
         backward = copy.copy(self)
         backward._options = dataclasses.replace(self._options, tangents=tangents)
         backward._start()
+        backward.forget_guards()
         return backward
+
+    def forget_guards(self) -> None:
+        self.boundary = dataclasses.replace(self.boundary, guards=(), entries=())
+
+    @property
+    def _text(self) -> str:
+        return zlib.decompress(self._compressed).decode()
 
     @property
     def uses_gpu(self) -> bool:
@@ -93,21 +117,33 @@ class Builds:
                 return result
         raise HuskError(f"{self._source_line}: the weights keep changing while they are packed")
 
+    def list_sites(self) -> set[int]:
+        """The indices of the weights that `pack` takes."""
+        return self._build.executable.list_sites()
+
+    def pack(self, inputs: list[Any], sites: set[int]) -> dict[int, torch.Tensor]:
+        """Packs some weights for `freeze`, and reads no others. Raises `NotApplicable` if the
+        program does not take the sizes of `inputs`."""
+        found, copies = self._build.executable.pack(inputs, sites)
+        self._packed += native.decode(schema.Measurements, found).weights
+        return copies
+
     def _rebuild(self, old: _Build, found: Measured) -> _Build:
         measured = _merge(old.measured, found)
-        if measured not in self._builds:
-            self._builds[measured] = self._compile(measured)
         # The packed weights go with the last program that has used them.
         self._builds.setdefault(old.measured, old)
+        if measured not in self._builds:
+            self._builds[measured] = self._compile(measured)
         return self._builds[measured]
 
     def _compile(self, measured: Measured) -> _Build:
         program = compile_program(self._text, measured, self._options, self._source_line)
-        return _Build(measured, program, native.Executable(program.executable))
+        return _Build.of(measured, program)
 
     def freeze(self, unfixed: set[int]) -> tuple[schema.Compiled, Uses]:
         """The program that takes the weights as they have been packed. Products that read one of
         the sources `unfixed` stay unfused."""
+        self._build = self._rebuild(self._build, self._packed)
         lost = tuple(
             Measurement(index=index, obstacle=Obstacle(cause=Cause.NOT_FIXED))
             for index, use in enumerate(self.boundary.weights)
@@ -142,6 +178,7 @@ class Builds:
             [product for product in products if not product.kernel],
             self._build.executable.packed_bytes(),
             specialized=self._specialized,
+            model_bytes=self._model_bytes,
             library_ops=list_library_ops(self._build.program.executable),
         )
 

@@ -1,4 +1,4 @@
-"""A folder of compiled programs that any number of processes can share.
+"""A folder of compiled programs and kernels that any number of processes can share.
 
 An entry appears by an atomic rename and starts with its own checksum, so a reader needs no lock
 and never sees half of one. Processes that miss at the same time each compile, and the last rename
@@ -38,6 +38,15 @@ def _find_limit() -> int:
     return int(given) * 10**6
 
 
+def open_folder() -> str:
+    """For husk-compile, which keeps single kernels there. Empty if it is not to."""
+    with contextlib.suppress(OSError):
+        if _find_limit():
+            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            return str(folder())
+    return ""
+
+
 def _checksum(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).digest()
 
@@ -59,10 +68,13 @@ def load(key: str) -> bytes | None:
 
 def store(key: str, content: bytes) -> None:
     data = _checksum(key, content) + content
-    if len(data) > (limit := _find_limit()):
+    if not open_folder():
         return
+    limit = _find_limit()
     with contextlib.suppress(OSError):
-        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        if len(data) > limit:
+            _shrink(limit)
+            return
         _make_room(len(data), limit)
         descriptor, temporary = tempfile.mkstemp(prefix=_PARTIAL, dir=folder())
         try:
@@ -78,7 +90,7 @@ def _make_room(size: int, limit: int) -> None:
     """Listing thousands of entries takes longer than a small compilation, so it is done only when
     the room that was found is used up, or other processes may have used much of it."""
     place = folder(), limit
-    _allowances[place] = _allowances.get(place, 0) - size
+    _allowances[place] = _allowances.get(place, 0) - 2 * size  # Its kernels are there too.
     if _allowances[place] < 0:
         _allowances[place] = min(_shrink(limit - size), limit // 16)
 

@@ -51,7 +51,7 @@ def compile_module(
         key = hashlib.sha256(repr(facts).encode() + data).hexdigest()
         if (cached := cache.load(key)) is not None:
             return cached
-        child = _run(command, data)
+        child = _run([*command, f"--kernel-cache={cache.open_folder()}"], data)
     except OSError as error:
         raise _failure(command, data, f"it could not be started: {error}", source_line) from error
 

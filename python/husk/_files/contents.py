@@ -7,7 +7,6 @@ import torch
 
 from husk._base import internals
 from husk._base.dtypes import describe
-from husk._base.native import native
 from husk._base.schema import StoredTensor
 from husk._files.encoding import make_plain
 
@@ -29,7 +28,6 @@ class Contents:
         self.packed: list[str] = []
         self.state: list[str] = []
         self._names: dict[int, tuple[Any, str]] = {}
-        self._by_checksum: dict[int, list[str]] = {}
 
     def add(self, tensor: torch.Tensor, path: str) -> str:
         if id(tensor) not in self._names:
@@ -40,16 +38,8 @@ class Contents:
         return self._names[id(tensor)][1]
 
     def add_packed(self, packed: torch.Tensor, path: str) -> str:
-        """A tied weight is packed for each use, but to the same bytes."""
         if id(packed) not in self._names:
-            data = packed
-            if padding := -packed.numel() % _CACHE_LINE:
-                data = torch.nn.functional.pad(packed, (0, padding))
-            alike = self._by_checksum.setdefault(native.checksum(data), [])
-            name = next((name for name in alike if self.tensors[name].equal(data)), None)
-            if name is None:
-                alike.append(name := self._insert(data, path))
-                self.packed.append(name)
+            self.packed.append(name := self._insert(pad_packed(packed), path))
             self._names[id(packed)] = packed, name
         return self._names[id(packed)][1]
 
@@ -84,6 +74,11 @@ class Contents:
             name += "'"
         self.tensors[name] = tensor
         return name
+
+
+def pad_packed(packed: torch.Tensor) -> torch.Tensor:
+    padding = -packed.numel() % _CACHE_LINE
+    return torch.nn.functional.pad(packed, (0, padding)) if padding else packed
 
 
 def to_bytes(tensor: torch.Tensor) -> bytes:

@@ -13,6 +13,7 @@ from husk._base.native import native
 from husk._calling.signature import Range
 from husk._files.contents import Contents, identify_storage
 from husk._files.effects import find_effects
+from husk._files.supply import Supply
 from husk._files.variant_writer import VariantWriter, Written
 from husk._files.variants import Examples, Variant
 from husk.errors import UnsupportedError
@@ -32,24 +33,25 @@ class EntryPoint:
 
 
 def write_programs(
-    entries: Mapping[str, EntryPoint], path: Path, attachments: Mapping[str, bytes]
+    entries: Mapping[str, EntryPoint], path: Path, attachments: Mapping[str, bytes], supply: Supply
 ) -> None:
     variants = [variant for entry in entries.values() for variant in entry.variants]
     if len(targets := {variant.builds.target for variant in variants}) > 1:
         raise UnsupportedError(f"one file has one target, not {' and '.join(sorted(targets))}")
     changing = {identify_storage(tensor) for v in variants for tensor in _list_changed(v)}
-    contents = Contents(changing)
+    contents, packed = Contents(changing), iter(supply.pack(variants))
     described = tuple(
         _describe_entry(
             name,
             entry,
-            [VariantWriter(v, contents, changing).write() for v in entry.variants],
+            [VariantWriter(v, contents, changing).write(next(packed)) for v in entry.variants],
             contents,
         )
         for name, entry in entries.items()
     )
     for name, data in attachments.items():
         contents.attach(name, data)
+    contents.tensors = supply.complete(contents.tensors)
     manifest = schema.Manifest(
         target=targets.pop(),
         entries=described,

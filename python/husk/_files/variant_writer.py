@@ -14,6 +14,7 @@ from husk._driver.products import describe_product
 from husk._files.contents import Contents, identify_storage
 from husk._files.effects import find_effects
 from husk._files.encoding import Encoder, Result, make_plain
+from husk._files.supply import Copies
 from husk._files.variants import Variant
 from husk.errors import HuskWarning, UnsupportedError
 
@@ -38,9 +39,8 @@ class VariantWriter:
         self._paths = variant.list_paths()
         self._unfixed = changing | set(map(identify_storage, variant.inputs.values()))
 
-    def write(self) -> Written:
+    def write(self, packed: Copies) -> Written:
         variant = self._variant
-        packed = variant.pack(variant.inputs)
         program, uses = self._freeze()
         boundary, arguments = program.boundary, []
         for source in boundary.sources:

@@ -41,11 +41,10 @@ class Variant:
         """How the user would name each traced object, by its `id`."""
         return {id(v): self.trace.facts[name].path for name, v in self.trace.objects.items()}
 
-    def pack(self, inputs: dict[str, torch.Tensor]) -> dict[int, torch.Tensor]:
-        """Raises `NotApplicable` if the program does not take those sizes."""
-        replaced = {id(self.inputs[name]): tensor for name, tensor in inputs.items()}
-        sources = [make_plain(replaced.get(id(source), source)) for source in self.get_sources()]
-        return self.builds.call(native.Executable.prepare, sources)
+    def list_arguments(self, inputs: dict[str, torch.Tensor] | None = None) -> list[torch.Tensor]:
+        """What its program takes, with `inputs` in the place of its own."""
+        replaced = {id(self.inputs[name]): tensor for name, tensor in (inputs or {}).items()}
+        return [make_plain(replaced.get(id(source), source)) for source in self.get_sources()]
 
     def accepts(self, inputs: dict[str, torch.Tensor]) -> bool:
         for tensor, shape in zip(inputs.values(), self.shapes, strict=True):
@@ -53,7 +52,7 @@ class Variant:
             if any(expected not in (size, -1) for size, expected in zip(sizes, shape, strict=True)):
                 return False
         try:
-            self.pack(inputs)
+            self.builds.pack(self.list_arguments(inputs), set())
         except native.NotApplicable:
             return False
         return True

@@ -13,6 +13,7 @@ from husk._base import internals
 from husk._base.objects import Opaque
 from husk._calling.compiled import Compiled
 from husk._calling.history import History
+from husk._calling.marks import Marks
 from husk._calling.targets import list_arguments, make_target
 from husk._driver.options import Options
 from husk._trace.patches import TRACE_LOCK
@@ -27,10 +28,13 @@ class JitFunction(Opaque):
 
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+    def __init__(
+        self, function: Callable[..., Any], options: Options, dynamic_shapes: Any = None
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._options = options
-        self._compiled = Compiled(make_target(function), History(), options)
+        self._settings = options, dynamic_shapes
+        marks = None if dynamic_shapes is None else Marks(function, dynamic_shapes)
+        self._compiled = Compiled(make_target(function), History(marks), options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -41,7 +45,7 @@ class JitFunction(Opaque):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JitFunction, (self.__wrapped__, self._options)
+        return JitFunction, (self.__wrapped__, *self._settings)
 
     def __repr__(self) -> str:
         return f"husk.jit({self.__wrapped__!r})"
@@ -50,11 +54,11 @@ class JitFunction(Opaque):
 class JitModule(nn.Module):
     """What `husk.jit` makes of a module. It has no state and no hooks but that module's."""
 
-    def __init__(self, module: nn.Module, options: Options) -> None:
+    def __init__(self, module: nn.Module, options: Options, dynamic_shapes: Any = None) -> None:
         # Some of PyTorch's own code looks for these in the dictionary.
         shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
         vars(self).update({name: getattr(module, name) for name in shared})
-        vars(self).update(__wrapped__=module, _jit=JitFunction(module, options))
+        vars(self).update(__wrapped__=module, _jit=JitFunction(module, options, dynamic_shapes))
 
     @property
     def forward(self) -> Callable[..., Any]:  # type: ignore[override]
@@ -63,7 +67,7 @@ class JitModule(nn.Module):
         if TRACE_LOCK.is_mine:
             return own  # type: ignore[no-any-return]
         if (known := vars(self).get("_forward")) is None or known.__wrapped__ != own:
-            known = vars(self)["_forward"] = JitFunction(own, vars(self)["_jit"]._options)
+            known = vars(self)["_forward"] = JitFunction(own, *vars(self)["_jit"]._settings)
         return known
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +83,7 @@ class JitModule(nn.Module):
         delattr(vars(self)["__wrapped__"], name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JitModule, (self.__wrapped__, vars(self)["_jit"]._options)
+        return JitModule, (self.__wrapped__, *vars(self)["_jit"]._settings)
 
 
 def _delegate(name: str) -> Callable[..., Any]:
@@ -112,22 +116,31 @@ def unwrap(model: Any) -> Any:
 
 @overload
 def jit(
-    model: Callable[Parameters, Result], /, *, options: Mapping[str, Any] | None = None
+    model: Callable[Parameters, Result],
+    /,
+    dynamic_shapes: Any = None,
+    *,
+    options: Mapping[str, Any] | None = None,
 ) -> Callable[Parameters, Result]: ...
 @overload
 def jit(
-    *, options: Mapping[str, Any] | None = None
+    *, dynamic_shapes: Any = None, options: Mapping[str, Any] | None = None
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]: ...
-def jit(model: Any = None, /, *, options: Mapping[str, Any] | None = None) -> Any:
+def jit(
+    model: Any = None, /, dynamic_shapes: Any = None, *, options: Mapping[str, Any] | None = None
+) -> Any:
     """Compiles a function or a module as it is called. Also a decorator, with or without `options`.
 
     The first call runs the Python code and records it. Later calls replay that for as long as all
     that it relied on is the same, and otherwise record again. `options` are the backend's.
+    `dynamic_shapes`, spelled as for `husk.export`, frees sizes before they have been seen to vary.
     """
     parsed = Options.parse(options)
     if model is None:
-        return functools.partial(jit, options=options)
+        return functools.partial(jit, dynamic_shapes=dynamic_shapes, options=options)
     if not callable(model):
         raise HuskError(f"husk.jit takes a module or a function, not {type(model).__name__}")
     model = unwrap(model)
-    return JitModule(model, parsed) if isinstance(model, nn.Module) else JitFunction(model, parsed)
+    return (JitModule if isinstance(model, nn.Module) else JitFunction)(
+        model, parsed, dynamic_shapes
+    )

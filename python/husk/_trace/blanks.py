@@ -27,15 +27,20 @@ class Blanks:
     def note_result(self, call: OperatorCall, returned: Any) -> None:
         if "empty" not in call.invocation.func.name() or type(returned) is not torch.Tensor:
             return
-        if returned.is_cpu and native.has_data(returned) and 0 < returned.nbytes <= _MAX_BYTES:
+        has_memory = native.has_data(returned) and not native.is_hollow(returned)
+        if returned.is_cpu and has_memory and 0 < returned.nbytes <= _MAX_BYTES:
             memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(
                 returned.untyped_storage()
             )
             self._unused[self._storages.identify(returned)] = memory.fill_(_MARK)
 
     def note_call(self, call: OperatorCall) -> None:
-        if self._unused and not call.aliased:
-            self._check(map(self._storages.identify, find_tensors(call.invocation.arguments)))
+        if not call.aliased:
+            self.note_use(call.invocation.arguments)
+
+    def note_use(self, arguments: Any) -> None:
+        if self._unused:
+            self._check(map(self._storages.identify, find_tensors(arguments)))
 
     def finish(self) -> None:
         self._check(list(self._unused))

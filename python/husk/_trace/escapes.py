@@ -20,6 +20,7 @@ from husk._trace.effects import EffectWatcher
 from husk._trace.patches import patched
 from husk._trace.scope import is_watched
 from husk._trace.stride_use import StrideUse
+from husk._trace.tensors import find_tensors
 from husk._trace.values import Values
 
 _READS = ("tolist", "numpy", "data_ptr", "const_data_ptr", "__dlpack__")
@@ -92,19 +93,25 @@ class EscapeWatcher:
         recorder.runs_backward |= code is _BACKWARD
         if recorder.refusal or not (reason or is_watched(code)):
             return True
-        if not recorder.is_recording or recorder.is_aside(frame):
+        if not recorder.is_recording:
+            return False
+        if recorder.is_aside(frame):
+            recorder.enter_keeper(code)
             return False
         if reason:
             recorder.refuse(f"the program {reason}")
             return True
-        if self._values.symbols and (cache := self._values.scope.fillers.get(code)):
-            # It would keep what stands in for a size or a tensor, and that can't be taken out.
-            recorder.misses_cache = True
-            recorder.refuse(f"the program adds to the cache {cache}")
+        if cache := self._values.scope.fillers.get(code):
+            recorder.enter_keeper(code)
+            given = find_tensors(dict(frame.f_locals)) if recorder.is_sketch else []
+            if self._values.symbols or any(map(native.is_hollow, given)):
+                # It would keep what stands in for a size or a tensor, and that can't be taken out.
+                recorder.misses_cache = True
+                recorder.refuse(f"the program adds to the cache {cache}")
         with recorder.paused():
             self._values.scope.enter(code, frame.f_globals)
             self._values.scope.check()
-        return True
+        return not (cache and recorder.is_sketch)
 
     def _checked(self, name: str) -> Callable[..., Any]:
         original = getattr(torch.Tensor, name)

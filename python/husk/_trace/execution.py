@@ -1,8 +1,7 @@
-"""Runs the plain operators of a trace: for real, or on fakes where a size is symbolic."""
+"""Runs the plain operators of a trace: for real, on fakes of symbolic sizes, or as a sketch."""
 
 import contextlib
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +12,10 @@ from husk._base.objects import is_a
 from husk._trace.collectives import is_collective
 from husk._trace.heap import HeapTrimmer
 from husk._trace.operator_call import OperatorCall, is_foreign
-from husk._trace.tensors import allocate_like, find_tensors, leaves
+from husk._trace.sketches import Sketch, silencing_fakes
+from husk._trace.tensors import allocate_like, fill_like, find_tensors, leaves
 from husk._trace.values import Values
+from husk.errors import UnsupportedError
 
 
 class Executor:
@@ -22,8 +23,8 @@ class Executor:
 
     def __init__(self, values: Values, is_for_gpu: bool) -> None:
         self._values, self._is_for_gpu = values, is_for_gpu
-        #: The storages whose real contents a fake op may have left behind.
-        self._stale: set[int] = set()
+        self.sketch = Sketch(values)
+        self._stale = self.sketch.stale
         self._random_states: dict[torch.Generator, torch.Tensor] = {}
         self._heap = HeapTrimmer()
 
@@ -37,9 +38,19 @@ class Executor:
             if type(leaf) is not torch.SymFloat
         )
 
+    def lacks_values(self, arguments: Any) -> bool:
+        return self.is_symbolic(arguments) or (
+            self._values.recorder.is_sketch
+            and any(map(self.sketch.lacks_values, find_tensors(arguments)))
+        )
+
     def run(self, call: OperatorCall, func: OpOverload, args: Any, kwargs: Any) -> Any:
         if self._values.recorder.is_live:
             return self._run_for_real(call, func, args, kwargs)
+        is_sketch = self._values.recorder.is_sketch
+        if is_sketch and is_foreign(func) and not is_collective(func):
+            self.sketch.has_skipped = True
+            raise UnsupportedError("only its own kernel can tell what it gives and does")
         if func.namespace != "aten" and not (call.written or internals.get_schema(func).returns):
             return None  # All it has is an effect, which could not be undone.
         symbols = self._values.symbols
@@ -55,13 +66,19 @@ class Executor:
         if is_collective(func):
             # The other ranks may not be tracing, and would take this for a real call.
             return args[0] if call.written else _make_up_result(func, args, kwargs)
-        for tensor in call.written.values():
-            if not self._values.storages.is_fresh(tensor):
-                self._values.storages.back_up(tensor)
         if call.invocation.is_random:
             for generator in (torch.default_generator, *torch.cuda.default_generators):
                 if generator not in self._random_states:
                     self._random_states[generator] = generator.get_state()
+        if (
+            is_sketch
+            and _gives_new_values(call)
+            and self.sketch.skips(find_tensors((args, kwargs)))
+        ):
+            return self.sketch.run(call, func, args, kwargs)
+        for tensor in call.written.values():
+            if not self._values.storages.is_fresh(tensor):
+                self._values.storages.back_up(tensor)
         try:
             return self._run_for_real(call, func, args, kwargs)
         except NotImplementedError:
@@ -78,6 +95,7 @@ class Executor:
         """Whether the error that `func` has just raised follows from what the guards check."""
         if (
             self._values.symbols
+            or self._values.recorder.is_sketch
             or func.namespace != "aten"
             or torch.Tag.data_dependent_output in func.tags
         ):
@@ -110,7 +128,7 @@ class Executor:
         )
         args, kwargs = tree_map_only(torch.Tensor, to_fake, (args, kwargs))
         try:
-            with symbols.mode, _silenced():
+            with symbols.mode, silencing_fakes():
                 returned = _SYMBOLIC_RULES.get(func, func)(*args, **kwargs)
         except RuntimeError:
             # PyTorch lacks the rule for this op, or has a stricter one than its kernel.
@@ -131,14 +149,15 @@ class Executor:
         return tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), returned)
 
 
-def _fails(func: OpOverload, arguments: Any, device: str, value: int) -> bool:
-    def fill(tensor: torch.Tensor) -> torch.Tensor:
-        made = allocate_like(tensor, device)
-        if device != "meta":
-            made.new_empty(0).set_(made.untyped_storage()).fill_(value)
-        return made
+def _gives_new_values(call: OperatorCall) -> bool:
+    """A view needs no values, and nor does a question about sizes. Some operators need them all."""
+    returns = internals.get_schema(call.invocation.func).returns
+    has_tensors = call.written or any("Tensor" in str(result.type) for result in returns)
+    return bool(has_tensors) and not (call.aliased or call.invocation.has_data_dependent_shape)
 
-    args, kwargs = tree_map_only(torch.Tensor, fill, arguments)
+
+def _fails(func: OpOverload, arguments: Any, device: str, value: int) -> bool:
+    args, kwargs = tree_map_only(torch.Tensor, lambda t: fill_like(t, device, value), arguments)
     try:
         func(*args, **kwargs)
     except (RuntimeError, IndexError) as error:
@@ -148,7 +167,7 @@ def _fails(func: OpOverload, arguments: Any, device: str, value: int) -> bool:
 
 def _make_up_result(func: OpOverload, args: Any, kwargs: Any) -> Any:
     """Zeros of the right sizes. Any value that Python reads of them is guarded or refused."""
-    with FakeTensorMode(allow_fallback_kernels=False), _silenced():
+    with FakeTensorMode(allow_fallback_kernels=False), silencing_fakes():
         args, kwargs = tree_map_only(
             torch.Tensor, lambda t: allocate_like(t, t.device), (args, kwargs)
         )
@@ -181,14 +200,3 @@ def _has_fixed_sizes(arguments: Any) -> bool:
         is_a(leaf, torch.Tensor) and all(type(n) is int for n in (*leaf.size(), *leaf.stride()))
         for leaf in leaves(arguments)
     )
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """Fake tensors log a traceback with each error, and here none is final."""
-    logger = logging.getLogger(FakeTensorMode.__module__)
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled

@@ -8,7 +8,20 @@ import torch
 #: The bytes of new tensors between two trims. Memory that was trimmed costs page faults to reuse.
 _INTERVAL = 256 << 20
 
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_libc = ctypes.CDLL(None)
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+
+def trim() -> None:
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(ctypes.c_size_t(0))
+
+
+def reuse_blocks() -> None:
+    """For a process of Husk's own. Otherwise each block of megabytes costs its page faults anew."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_MMAP_THRESHOLD, 16 << 20)
+        _libc.mallopt(_TRIM_THRESHOLD, _INTERVAL)
 
 
 class HeapTrimmer:
@@ -26,6 +39,6 @@ class HeapTrimmer:
         for tensor in tensors:
             if type(tensor) is torch.Tensor and tensor.is_cpu:
                 self._allocated += tensor.numel() * tensor.element_size()
-        if _trim and self._allocated >= _INTERVAL:
+        if self._allocated >= _INTERVAL:
             self._allocated = 0
-            _trim(ctypes.c_size_t(0))
+            trim()

@@ -33,7 +33,10 @@ class Literals:
             text = self._opaque.get(id(value)) or self._name(id(value), self._describe(value))
         elif cls is float and value != value and (bits := struct.pack(">d", value)) != _NAN:
             text = self._name(bits, "nan")
-        elif len(text := hex(value) if cls is int and abs(value) >> 64 else ascii(value)) > 60:
+        elif cls is int and abs(value) >> 40:
+            # A hash, an address or a time would keep the next process from finding this program.
+            text = self._name(hex(value), "int")
+        elif len(text := ascii(value)) > 60:
             text = self._name(text, text[:24] + "...")
         self.values.setdefault(text, value)
         return text

@@ -36,6 +36,8 @@ class OperatorCall:
         if is_collective(func) and "group_name" in call.arguments:
             group = call.arguments["group_name"]
             call.arguments["group_name"] = str(getattr(group, "group_name", group))
+        #: The parts and the result types of its op, once it has one.
+        self.emitted: tuple[list[str | ir.Value], list[str]] | None = None
         #: A temporary whose sizes it changes in place. Recording a view is simpler to compile.
         self._reshaped = None
         if torch.Tag.inplace_view in func.tags:
@@ -71,9 +73,9 @@ class OperatorCall:
         self._checks = {node: check_tensor(node, checks_offset=True) for node in inputs}
 
         operands = list(self._tensors.values())
-        bindings = filter(None, map(values.find, operands))
-        has_history = torch.is_grad_enabled() and any(own.has_history for own in bindings)
-        self.needs_gradient = not is_in_handler and (has_history or needs_gradient(operands))
+        self.needs_gradient = not is_in_handler and (
+            has_hidden_history(values, operands) or needs_gradient(operands)
+        )
         #: PyTorch resolves a conj or neg bit with a clone, after autograd has seen the operator.
         self._resolves = func is torch.ops.aten.clone.default and (
             args[0].is_conj() or args[0].is_neg()
@@ -123,9 +125,8 @@ class OperatorCall:
         )
         head = f"husk.op {syntax.string(call.func.name())}("
         tail = f"){flags} : {ir.types(self._operands)} -> ({', '.join(types)})"
-        for result, value in zip(
-            results, values.recorder.emit([head, *self._parts, tail], types), strict=True
-        ):
+        self.emitted = [head, *self._parts, tail], types
+        for result, value in zip(results, values.recorder.emit(*self.emitted), strict=True):
             values.bind(result, value)
             if self._resolves and (binding := values.find(result)):
                 binding.has_history = self.needs_gradient
@@ -147,6 +148,11 @@ class OperatorCall:
 
 def needs_gradient(tensors: list[torch.Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def has_hidden_history(values: Values, operands: list[Any]) -> bool:
+    bindings = filter(None, map(values.find, operands))
+    return torch.is_grad_enabled() and any(own.has_history for own in bindings)
 
 
 def is_foreign(func: OpOverload) -> bool:

@@ -20,8 +20,9 @@ from husk._trace.execution import Executor
 from husk._trace.ir import Parts
 from husk._trace.operator_call import OperatorCall, is_foreign, needs_gradient
 from husk._trace.readings import Reader
+from husk._trace.repeats import Call, Repeats, Template
 from husk._trace.snapshot import PLAIN
-from husk._trace.stride_use import StrideUse
+from husk._trace.stride_use import Step, StrideUse
 from husk._trace.tensors import find_tensors, has_dispatch
 from husk._trace.values import Values
 from husk.errors import UnsupportedError
@@ -41,6 +42,7 @@ class OperatorWatcher(TorchDispatchMode):
         self._fake_mode = _find_fake_mode()
         self.reader = Reader(values, executor)
         self.blanks = Blanks(values)
+        self._repeats = Repeats(values, executor.sketch)
         self.stride_use: StrideUse | None = None
         #: The instructions of the user's code that have run an operator.
         self.sites: set[tuple[types.CodeType, int]] = set()
@@ -134,23 +136,27 @@ class OperatorWatcher(TorchDispatchMode):
         raise _unhandled(func, types)
 
     def _record(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
-        recorder, call, site, is_open = self._recorder, None, None, False
+        recorder, call, known, site, is_open = self._recorder, None, None, None, False
         if frame := places.find_frame(recorder.boundary):
             self.sites.add(site := (frame.f_code, frame.f_lasti))
             given = (*args, *kwargs.values())
             numbers = tuple(a if type(a) in (bool, int, float) and a == a else None for a in given)
-            self.numbers[frame.f_code, frame.f_lasti, func].add(numbers)
+            self.numbers[site, func].add(numbers)
         if recorder.is_recording:
             with recorder.paused():
                 if func is aten.lift_fresh.default:
                     return self._lift(args[0])
                 if func is aten._local_scalar_dense.default:
                     return self.reader.read_number((site, func), args[0])
+                if recorder.is_sketch:
+                    known = self._repeats.identify(func, args, kwargs, bool(self._handlers))
+                if known and (template := self._repeats.find(known)):
+                    return self._repeat(known, template)
                 call = OperatorCall(self._values, func, args, kwargs, bool(self._handlers))
                 self.blanks.note_call(call)
                 if is_open := call.invocation.has_data_dependent_shape:
                     self.reader.begin_call()
-                    if self._executor.is_symbolic((args, kwargs)):
+                    if self._executor.lacks_values((args, kwargs)):
                         self.reader.finish_call(
                             call, fake := self.reader.free_sizes((site, func), None)
                         )
@@ -176,7 +182,18 @@ class OperatorWatcher(TorchDispatchMode):
                 call.finish(returned)
             self.blanks.note_result(call, returned)
             if self.stride_use:
-                self.stride_use.note_call(call, returned)
+                step = Step.of(call.invocation)
+                self.stride_use.note_call(step, (args, kwargs), call.written.values(), returned)
+            if known:
+                self._repeats.learn(known, call, func, returned)
+        return returned
+
+    def _repeat(self, call: Call, template: Template) -> Any:
+        if template.base is None:
+            self.blanks.note_use(call.operands)
+        returned = self._repeats.repeat(call, template)
+        if self.stride_use:
+            self.stride_use.note_call(template.step, call.operands, (), returned)
         return returned
 
     def _lift(self, data: torch.Tensor) -> torch.Tensor:

@@ -48,12 +48,18 @@ class ReadingHistory:
 class Policy(abc.ABC):
     """Each front end has its own."""
 
+    #: Whether a sketch has failed, where a trace with values may not.
+    needs_values = False
+    #: Whether a symbolic trace may be made now, and need not wait for one with real tensors.
+    trusts_fakes = True
+
     @functools.cached_property
     def readings(self) -> ReadingHistory:
         return ReadingHistory()
 
     @abc.abstractmethod
-    def choose(self, snapshot: Snapshot) -> Dynamic: ...
+    def choose(self, snapshot: Snapshot, is_large: bool) -> Dynamic:
+        """If the model `is_large`, another trace costs more than a symbol does."""
 
     def review(self, trace: Trace, is_symbolic: bool) -> str | None:
         """Sees every trace. May give a reason not to use a symbolic one."""

@@ -43,7 +43,7 @@ class Reader:
         self._check("the value of a tensor")
         if tensor.is_complex():
             raise UnsupportedError("the value of a complex tensor is read into Python")
-        is_fake = self._executor.is_symbolic(tensor)
+        is_fake = self._executor.lacks_values(tensor)
         value = self._recall(site) if is_fake else torch.ops.aten._local_scalar_dense(tensor)
         self.log[site].append(value)
         source, symbols = self._values.data_of(tensor), self._values.symbols

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import logging
+import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +29,10 @@ class Recorder:
 
     def __init__(self, place: places.Place, traces_backward: bool) -> None:
         self.traces_backward = traces_backward
-        self.is_live = False
+        self.is_live = self.is_sketch = False
+        #: The code whose results outlast a trace that is undone, and whether any may be running.
+        self._keepers: set[types.CodeType] = set()
+        self._may_keep = False
         self.main = self.body = Body()
         #: Ops that depend on the arguments alone, and come first.
         self._prologue: list[Op] = []
@@ -71,30 +75,14 @@ class Recorder:
     def is_recording(self) -> bool:
         return not (self.is_paused or self.refusal) and TRACE_LOCK.is_mine
 
-    @contextlib.contextmanager
-    def unwatched(self) -> Iterator[None]:
+    def unwatched(self) -> contextlib.AbstractContextManager[None]:
         """Lets the tracer itself use tensors, unseen and without their overrides."""
-        was_paused, self.is_paused = self.is_paused, True
-        try:
-            with DisableTorchFunction():
-                yield
-        finally:
-            self.is_paused = was_paused
+        return _Pause(self, False)
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> contextlib.AbstractContextManager[None]:
         """Like `unwatched`, and an error in the block is a refusal. In a live trace that only ends
         the block, so check `refusal` after it."""
-        is_nested, has_begun = self.is_paused, False
-        try:
-            with self.unwatched():
-                has_begun = True
-                yield
-        except Exception as error:
-            if is_nested or not has_begun:  # The stack may be too deep even for that.
-                raise
-            is_reason = isinstance(error, UnsupportedError)
-            self.refuse(str(error) if is_reason else f"tracing raised {error!r}")
+        return _Pause(self, not self.is_paused)
 
     def give_up(self, reason: str) -> None:
         if not self.refusal:
@@ -124,6 +112,23 @@ class Recorder:
                 return True
             frame = frame.f_back
         return False
+
+    def enter_keeper(self, code: types.CodeType) -> None:
+        """`code` starts, and what it computes is kept: in a `functools.cache`, or by an import."""
+        self._keepers.add(code)
+        self._may_keep = True
+
+    def check_not_kept(self) -> None:
+        """Call this before a result is given no values."""
+        if not self._may_keep:
+            return
+        frame: types.FrameType | None = sys._getframe()
+        while frame and frame is not self.boundary:
+            if frame.f_code in self._keepers:
+                self.misses_cache = True
+                raise UnsupportedError(f"{frame.f_code.co_name} would keep a tensor without values")
+            frame = frame.f_back
+        self._may_keep = False
 
     def need_backward(self, reason: str) -> None:
         """From here on the trace is of use only with its backward pass."""
@@ -169,3 +174,26 @@ class Recorder:
     def merge_sections(self) -> None:
         for position in sorted(self._sections, reverse=True):
             self.main.ops[position:position] = self._sections[position]
+
+
+class _Pause:
+    """A trace pauses several times for each op, and a generator would cost twice as much."""
+
+    __slots__ = ("_overrides", "_recorder", "_refuses", "_was_paused")
+
+    def __init__(self, recorder: Recorder, refuses: bool) -> None:
+        self._recorder, self._refuses, self._was_paused = recorder, refuses, recorder.is_paused
+        self._overrides = DisableTorchFunction()
+
+    def __enter__(self) -> None:
+        self._recorder.is_paused = True
+        self._overrides.__enter__()
+
+    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> bool:
+        self._overrides.__exit__(None, None, None)
+        self._recorder.is_paused = self._was_paused
+        if not (self._refuses and isinstance(error, Exception)):
+            return False
+        is_reason = isinstance(error, UnsupportedError)
+        self._recorder.refuse(str(error) if is_reason else f"tracing raised {error!r}")
+        return True

@@ -70,6 +70,8 @@ class Trace:
     specialized: str | None = None
     #: False if any of its tensors is fake.
     has_data: bool = True
+    #: The memory of those that stay from call to call.
+    model_bytes: int = 0
     #: Those that it has computed on.
     gpus: frozenset[torch.device] = frozenset()
     #: Where the user's code ran ops, and whether it knew that tensors might be fake.

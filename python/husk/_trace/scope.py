@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from husk._base.libraries import is_users, is_users_module
-from husk._base.objects import NAMES, Opaque, instance_dict, is_a, is_literal
+from husk._base.objects import NAMES, Opaque, instance_dict, is_a, is_literal, rank
 from husk._trace import probes, purity
 from husk._trace.bytecode import find_names
 from husk._trace.literals import BY_VALUE
@@ -242,7 +242,7 @@ def _find_held(value: Any) -> Iterator[Any]:
     """What code can get out of an object that has no entries."""
     cls = type(value)
     if cls in (tuple, frozenset):
-        yield from value
+        yield from value if cls is tuple else sorted(value, key=rank)
     elif issubclass(cls, weakref.ref):
         yield value()
     elif cls is types.BuiltinFunctionType:

@@ -7,6 +7,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from husk._base import internals
 from husk._base.internals import TensorBase
+from husk._base.native import native
 
 
 class Storages:
@@ -26,8 +27,7 @@ class Storages:
 
     def identify_view(self, tensor: torch.Tensor) -> Hashable:
         """Equal for tensors that show the same memory in the same way."""
-        layout = str((tensor.storage_offset(), tensor.size(), tensor.stride()))
-        return self.identify(tensor), layout, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+        return self.identify(tensor), native.identify_layout(tensor)
 
     def mark_fresh(self, tensor: torch.Tensor) -> None:
         self._fresh.add(self.identify(tensor))

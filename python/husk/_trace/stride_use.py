@@ -7,14 +7,14 @@ if it writes to memory after a step that gives a view for some strides and a cop
 import dis
 import types
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from husk._base import internals
 from husk._base.libraries import is_users
 from husk._base.objects import is_a
-from husk._trace.operator_call import OperatorCall
+from husk._trace.schemas import Invocation
 from husk._trace.tensors import find_tensors, is_wrapper
 from husk._trace.values import Values
 
@@ -26,6 +26,18 @@ _VIEWS = ("aten::view", "aten::_unsafe_view", "aten::_reshape_alias")
 #: Their results are contiguous for any operands.
 _PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::embedding")
 _ANY_FORMAT = (None, torch.preserve_format)
+
+
+class Step(NamedTuple):
+    """What matters here of a call, apart from its tensors."""
+
+    name: str
+    has_format: bool
+
+    @classmethod
+    def of(cls, call: Invocation) -> Self:
+        has_format = call.arguments.get("memory_format") not in _ANY_FORMAT
+        return cls(internals.get_schema(call.func).name, has_format)
 
 
 class StrideUse:
@@ -53,18 +65,17 @@ class StrideUse:
                     self._uncertain |= self._identify([tensor])
         return True
 
-    def note_call(self, call: OperatorCall, returned: Any) -> None:
+    def note_call(self, step: Step, arguments: Any, written: Any, returned: Any) -> None:
         """Call this while the recorder is paused."""
-        name, arguments = internals.get_schema(call.invocation.func).name, call.invocation.arguments
-        operands = self._identify(find_tensors(arguments))
+        name, operands = step.name, self._identify(find_tensors(arguments))
         results = self._identify(find_tensors(returned)) - operands
         sources = frozenset() if name in _PRODUCTS else self._trace_back(operands)
         self._sources |= dict.fromkeys(results, sources)
         if "as_strided" in name:
             self._dependent |= sources
-        elif name in _VIEWS or arguments.get("memory_format") not in _ANY_FORMAT:
+        elif name in _VIEWS or step.has_format:
             self._uncertain |= operands | results
-        self._dependent |= self._trace_back(self._identify(call.written.values()) & self._uncertain)
+        self._dependent |= self._trace_back(self._identify(written) & self._uncertain)
 
     def list_dependent(self) -> frozenset[str]:
         """The names of those instances. Call it unwatched."""

@@ -46,6 +46,11 @@ _PREDICATES = {"==": "eq", "!=": "ne", "<": "slt", "<=": "sle", ">": "sgt", ">="
 _OF_FLOATS = {"==": "oeq", "!=": "une", "<": "olt", "<=": "ole", ">": "ogt", ">=": "oge"}
 
 
+class _Shapes(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """It is for PyTorch's own messages, and the search imports all of `torch.export`."""
+
+
 class Symbols:
     def __init__(self, emit: Emit) -> None:
         self.proxies = SubclassProxies()
@@ -55,10 +60,12 @@ class Symbols:
         self._late: dict[Value, int] = {}
         #: Whether a float may come from outside, and not only from sizes.
         self.has_floats = False
-        self._shapes = ShapeEnv(
+        self._shapes = _Shapes(
             duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
         self.mode = FakeTensorMode(shape_env=self._shapes, allow_fallback_kernels=False)
+        # With symbolic sizes an entry costs more to make and to use than it saves.
+        self.mode.cache_enabled = False
         self._labelled: dict[tuple[str, int], Any] = {}
         self._values: dict[sympy.Basic, Value] = {}
         self._hints: dict[sympy.Symbol, float] = {}

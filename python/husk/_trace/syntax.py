@@ -32,16 +32,19 @@ ENUMS = {
     torch.channels_last: 2,
     torch.channels_last_3d: 3,
 }
+_BARE = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
 _UNSAFE = re.compile(rb"[^ !#-\[\]-~]")
 
 
 def string(text: str) -> str:
+    if text.isascii() and text.isidentifier():
+        return f'"{text}"'
     data = text.encode(errors="backslashreplace")
     return '"' + _UNSAFE.sub(lambda byte: b"\\%02X" % byte[0][0], data).decode() + '"'
 
 
 def symbol(name: str) -> str:
-    return "@" + (name if re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII) else string(name))
+    return "@" + (name if _BARE.fullmatch(name) else string(name))
 
 
 def symbols(names: Iterable[str]) -> str:

@@ -1,6 +1,6 @@
 """Questions about tensors. Ask them with `__torch_function__` turned off."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +20,14 @@ def allocate_like(like: torch.Tensor, device: str | torch.device) -> torch.Tenso
     return torch.empty_strided(like.size(), like.stride(), dtype=like.dtype, device=device)
 
 
+def fill_like(like: torch.Tensor, device: str | torch.device, value: int) -> torch.Tensor:
+    """Its elements may overlap."""
+    made = allocate_like(like, device)
+    if not made.is_meta:
+        made.new_empty(0).set_(made.untyped_storage()).fill_(value)
+    return made
+
+
 def is_handler(member: object) -> bool:
     """Whether `member`, under the name of a protocol, takes part in it."""
     return member is not None and not any(member is off for off in _TURNED_OFF)
@@ -35,7 +43,16 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if native.is_hollow(a) or native.is_hollow(b):  # PyTorch would ask for their memory.
+        return bool(internals.storage_address(a) == internals.storage_address(b))
     return internals.is_alias_of(a, b)  # type: ignore[no-any-return]
+
+
+def count_bytes(values: Iterable[Any]) -> int:
+    """The memory of the tensors among `values`, in which a storage counts once."""
+    held = (v for v in values if is_a(v, torch.Tensor) and has_plain_layout(v))
+    storages = (torch.Tensor.untyped_storage(tensor) for tensor in held if native.has_data(tensor))
+    return sum({internals.identify_storage(own): own.nbytes() for own in storages}.values())
 
 
 def is_index_vector(tensor: torch.Tensor) -> bool:

@@ -1,346 +1,144 @@
-"""Runs a function once under watch."""
+"""Decides how often, and with what in the place of its tensors, a function is run to be traced."""
 
-import contextlib
-import contextvars
-import sys
-import types
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from husk._base import internals, settings
-from husk._base.objects import is_a
-from husk._trace import facts, ir
-from husk._trace.attributes import AttributeWatcher
-from husk._trace.backward import BackwardTracer, Differentiation, check_histories
-from husk._trace.checkpoints import CheckpointWatcher
+from husk._trace.attempt import Attempt
 from husk._trace.dynamic import Dynamic
-from husk._trace.escapes import EscapeWatcher
-from husk._trace.execution import Executor
-from husk._trace.methods import MethodWatcher
-from husk._trace.operators import OperatorWatcher
-from husk._trace.patches import TRACE_LOCK
 from husk._trace.policy import Policy, ReadingHistory
-from husk._trace.recorder import Recorder
 from husk._trace.records import Target, Trace
-from husk._trace.snapshot import FakeTensor, Kind
-from husk._trace.stride_use import StrideUse
-from husk._trace.values import Values
-from husk.errors import UnsupportedError
 
 
 def trace(target: Target, arguments: list[Any], policy: Policy | None, is_live: bool) -> Trace:
     """The caller must have the `TRACE_LOCK`.
 
-    A symbolic trace is always undone. One with fixed sizes is too, unless `is_live`; and then this
-    raises what the function raises. If it had no effect and has a backward pass, it does not count
-    as the call even so.
+    A symbolic trace is always undone, and so is a sketch. Any other is too, unless `is_live`; and
+    then this raises what the function raises. If it had no effect and has a backward pass, it does
+    not count as the call even so.
     """
-    # A file can't trace again, so what it reads stays guarded.
-    readings = policy.readings if policy and not target.is_saved else ReadingHistory()
-    if policy and readings.is_wanted:
-        real = _Attempt(target, arguments).run(Dynamic(), is_live=False)
-        readings.note(real)
-        policy.review(real, is_symbolic=False)
-    attempt = _Attempt(target, arguments)
-    specialized = None
-    if policy and (dynamic := attempt.choose(policy, readings)):
-        symbolic = attempt.run(dynamic, is_live=False)
-        if symbolic.lacks_readings and not target.is_saved and readings.ask():
-            return trace(target, arguments, policy, is_live)
-        if symbolic.misses_cache and not is_live:
-            _Attempt(target, arguments).run(Dynamic(), is_live=False)  # This fills it.
-            attempt = _Attempt(target, arguments)
-            symbolic = attempt.run(attempt.choose(policy, readings), is_live=False)
-        specialized = policy.review(symbolic, is_symbolic=True)
-        if not (specialized or symbolic.failure):
-            return symbolic
-        readings.is_of_no_use |= bool(symbolic.failure and dynamic.free_readings)
-        specialized = str(symbolic.failure or specialized).partition("\n")[0]
-        attempt = _Attempt(target, arguments)
-    fixed = attempt.run(Dynamic(), is_live)
-    fixed.specialized = specialized
-    if policy:
-        readings.note(fixed)
-        policy.review(fixed, is_symbolic=False)
-    return fixed
+    if not policy:
+        return Attempt(target, arguments).run(Dynamic(), is_live)
+    return _Tracer(target, arguments, policy, is_live).trace()
 
 
 def rehearse(target: Target, arguments: list[Any]) -> None:
     """Lets the function have its effects outside of Python's objects, and undoes the rest."""
-    _Attempt(target, arguments, allows_effects=True).run(Dynamic(), is_live=False)
+    Attempt(target, arguments, allows_effects=True).run(Dynamic(), is_live=False)
 
 
-class _Attempt:
-    def __init__(self, target: Target, arguments: list[Any], allows_effects: bool = False) -> None:
-        self._target, self._count = target, len(arguments)
-        self._recorder = Recorder(target.place, target.traces_backward)
-        self._recorder.allows_effects = allows_effects
-        values = self._values = Values(self._recorder)
-        self._executor = Executor(values, target.is_for_gpu)
-        self._operators = OperatorWatcher(values, self._executor)
-        self._operators.stride_use = StrideUse(values) if target.is_saved else None
-        self._ambient = settings.current()
-        self._text = ""
-        self._first_node = internals.get_sequence_number()
-        self._differentiation: Differentiation | None = None
-        self._undifferentiated: str | None = None
-        #: Whether the backward pass has freed the history of the result.
-        self._is_spent = False
-        labels = target.name_arguments(arguments)
-        labels += ["a torch function mode"] * (len(arguments) - len(labels))
-        with self._recorder.unwatched():
-            values.snapshot.add_arguments(arguments, labels)
-            for argument in arguments:
-                function = argument.__func__ if type(argument) is types.MethodType else argument
-                if type(function) is types.FunctionType:
-                    values.scope.open(function)
+class _Tracer:
+    def __init__(self, target: Target, arguments: list[Any], policy: Policy, is_live: bool) -> None:
+        self._target, self._arguments = target, arguments
+        self._policy, self._is_live = policy, is_live
+        # A file can't trace again, so what it reads stays guarded.
+        self._readings = ReadingHistory() if target.is_saved else policy.readings
+        #: The next attempt, whose snapshot the choice has been made from.
+        self._next: Attempt | None = Attempt(target, arguments)
+        self._is_large = self._next.is_large
+        #: What has been traced with fixed sizes so far.
+        self._fixed: Trace | None = None
+        self._dynamic, self._has_witness = Dynamic(), False
 
-    def choose(self, policy: Policy, readings: ReadingHistory) -> Dynamic:
-        with self._recorder.unwatched():
-            if not self._has_data():
-                return Dynamic()
-            return readings.add_to(policy.choose(self._values.snapshot))
+    def trace(self) -> Trace:
+        if self._readings.is_wanted:
+            self._note(self._undo(_fix))
+        specialized = None
+        if self._choose(self._peek()) and (self._policy.trusts_fakes or self._show_real_tensors()):
+            symbolic = self._trace_symbolic()
+            if symbolic.lacks_readings and not self._target.is_saved and self._readings.ask():
+                return self.trace()
+            specialized = self._policy.review(symbolic, is_symbolic=True)
+            if specialized and not (symbolic.failure or self._fixed) and self._witness():
+                specialized = self._policy.review(symbolic, is_symbolic=True)
+            if not (specialized or symbolic.failure):
+                return symbolic
+            self._readings.is_of_no_use |= bool(symbolic.failure and self._dynamic.free_readings)
+            specialized = str(symbolic.failure or specialized).partition("\n")[0]
+        if not self._is_live:
+            fixed = self._fixed or self._note(self._undo(_fix))
+        else:
+            fixed = self._sketch() or self._note(self._take().run(Dynamic(), is_live=True))
+        fixed.specialized = specialized
+        return fixed
 
-    def run(self, dynamic: Dynamic, is_live: bool) -> Trace:
-        with self._recorder.interrupts.held():
-            if is_live:
-                return self._run(dynamic, is_live)
-            return contextvars.copy_context().run(self._run, dynamic, is_live)
+    def _show_real_tensors(self) -> bool:
+        """Gives the policy a trace to judge the first symbolic one by."""
+        if self._is_large:
+            return self._witness()
+        if not (fixed := self._undo(_fix)).failure:
+            self._note(fixed)
+        return not fixed.failure
 
-    def _run(self, dynamic: Dynamic, is_live: bool) -> Trace:
-        recorder, values = self._recorder, self._values
-        recorder.is_live, result, failure = is_live, None, None
-        try:
-            try:
-                result = self._call(dynamic)
-            except Exception as error:
-                if is_live:
-                    raise
-                failure = error
-            finally:
-                if not is_live:
-                    self._undo()
-            with recorder.unwatched():
-                traced = self._describe(failure or recorder.refusal)
-            traced.is_live = is_live and not self._is_spent
-            traced.result = result if traced.is_live else None
+    def _trace_symbolic(self) -> Trace:
+        symbolic = self._undo(self._choose)
+        if symbolic.misses_cache and not self._is_live:
+            self._undo(_fix)  # This fills it.
+            return self._undo(self._choose)
+        return symbolic
+
+    @property
+    def _sketches(self) -> bool:
+        return self._is_large and not self._policy.needs_values
+
+    def _witness(self) -> bool:
+        """Shows the policy a sketch with real tensors, if it can and has not yet."""
+        if self._has_witness or not self._sketches:
+            return False
+        self._has_witness, seen = True, self._take().witness()
+        if seen.failure:
+            self._stop_sketching(seen)
+        else:
+            self._note(seen)
+            self._fixed = None
+        return not seen.failure
+
+    def _sketch(self) -> Trace | None:
+        """A trace with fixed sizes, where that costs less than a call."""
+        if self._sketches and not self._fixed:
+            sketch = self._take().run(Dynamic(), is_live=False, is_sketch=True)
+            if sketch.failure:
+                self._stop_sketching(sketch)
+            else:
+                self._note(sketch)
+        return self._fixed if self._sketches else None
+
+    def _stop_sketching(self, failed: Trace) -> None:
+        self._is_large = False
+        self._policy.needs_values = not (failed.may_pass or failed.misses_cache)
+
+    def _undo(self, choose: Callable[[Attempt], Dynamic]) -> Trace:
+        """A sketch if that works, and otherwise a trace that computes what it can."""
+        attempt, is_sketch = self._take(), self._sketches
+        dynamic = choose(attempt)
+        traced = attempt.run(dynamic, is_live=False, is_sketch=is_sketch)
+        has_other_cause = traced.may_pass or (
+            dynamic and (traced.misses_cache or traced.lacks_readings)
+        )
+        if not (traced.failure and attempt.has_left_out_values) or has_other_cause:
             return traced
-        finally:
-            values.release()
+        attempt = self._take()
+        traced = attempt.run(choose(attempt), is_live=False)
+        self._policy.needs_values = not traced.failure
+        return traced
 
-    def _has_data(self) -> bool:
-        nodes = self._values.snapshot.nodes
-        return not (
-            self._ambient.faking or any(n.cls is FakeTensor and not n.is_class for n in nodes)
-        )
+    def _choose(self, attempt: Attempt) -> Dynamic:
+        self._dynamic = attempt.choose(self._policy, self._readings)
+        return self._dynamic
 
-    def _call(self, dynamic: Dynamic) -> Any:
-        recorder, values, root = self._recorder, self._values, self._values.snapshot.root
-        with recorder.paused():
-            if self._ambient.dispatch_modes or self._ambient.transformed:
-                raise UnsupportedError(
-                    "a dispatch mode, a functorch transform or forward AD is active"
-                )
-            values.scope.check()
-            if dynamic:
-                self._make_symbolic(dynamic)
-        arguments = list((root.given_entries or root.entries).values())[: self._count]
-        recorder.boundary = sys._getframe()
-        with self._watching():
-            result = (self._target.run_traced or self._target.run)(arguments)
-        if not recorder.refusal:
-            self._finish_forward(result)
-        if not recorder.refusal:
-            self._trace_backward(result)
-        if not recorder.refusal:
-            self._finish()
-        return result
+    def _note(self, fixed: Trace) -> Trace:
+        self._readings.note(fixed)
+        self._policy.review(fixed, is_symbolic=False)
+        self._fixed = fixed if self._is_large and not fixed.failure else None
+        return fixed
 
-    @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
-        recorder, values = self._recorder, self._values
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._target.context(lambda to: setattr(recorder, "place", to)))
-            if values.symbols:
-                from husk._trace.as_subclass import making_proxies
-                from husk._trace.numbers import disguised
+    def _peek(self) -> Attempt:
+        self._next = self._next or Attempt(self._target, self._arguments)
+        return self._next
 
-                stack.enter_context(disguised(values.symbols))
-                stack.enter_context(values.symbols.decomposing())
-                stack.enter_context(making_proxies(values.symbols, recorder))
-            stack.enter_context(TRACE_LOCK.running())
-            TRACE_LOCK.is_abandoned = bool(recorder.refusal)
-            if not recorder.refusal:
-                for watcher in (
-                    MethodWatcher(values),
-                    AttributeWatcher(values),
-                    CheckpointWatcher(recorder),
-                    self._operators,
-                    EscapeWatcher(values, self._operators.stride_use),
-                ):
-                    stack.enter_context(watcher.installed())
-            recorder.interrupts.is_inside = True
-            try:
-                yield
-            finally:
-                recorder.interrupts.is_inside = False
+    def _take(self) -> Attempt:
+        attempt, self._next = self._peek(), None
+        return attempt
 
-    def _make_symbolic(self, dynamic: Dynamic) -> None:
-        # These load sympy and Dynamo, which takes seconds.
-        from husk._trace import stand_ins
-        from husk._trace.symbols import Symbols
 
-        values = self._values
-        symbols = values.symbols = Symbols(self._recorder.emit_first)
-        self._operators.reader.dynamic = dynamic
-        symbols.has_floats = bool(dynamic.free_readings) or any(
-            type(holder.entries[key]) is float for holder, key in dynamic.numbers
-        )
-        stand_ins.install(values.snapshot, dynamic, symbols)
-        for node in values.snapshot.nodes:
-            if node.kind is Kind.NUMBER:
-                symbols.bind(node.stand_in, values.load(node), node.path)
-        for node in dynamic.tensors:
-            data = values.unwrap(values.load(node), is_first=True)
-            symbols.bind_tensor(node.stand_in, data, node.path)
-
-    def _finish_forward(self, result: Any) -> None:
-        recorder, values = self._recorder, self._values
-        with recorder.paused():
-            now = settings.current()._replace(torch_function=self._ambient.torch_function)
-            if now != self._ambient:
-                raise UnsupportedError("the program leaves grad mode, autocast or the like changed")
-            recorder.main.results.append(recorder.main.use(values.value_of(result)))
-            values.synchronize_all()
-            check_histories(values, self._first_node)
-
-    def _trace_backward(self, result: Any) -> None:
-        recorder = self._recorder
-        with recorder.unwatched():
-            tracer = BackwardTracer(self._values, result)
-            if not (recorder.traces_backward and tracer.is_wanted):
-                return
-        was_live, forward_ops = recorder.is_live, len(recorder.main.ops)
-        is_call = was_live and recorder.has_effects
-        recorder.is_live, self._is_spent = False, not is_call
-        try:
-            self._differentiation = tracer.run(self._watching, keeps_graph=is_call)
-        except Exception as error:
-            is_reason = isinstance(error, UnsupportedError)
-            reason = str(error) if is_reason else f"its backward pass raised {error!r}"
-            self._undifferentiated = str(recorder.refusal or reason).partition("\n")[0]
-            del recorder.main.ops[forward_ops:]
-            recorder.refusal = None
-            if recorder.hidden_gradient:
-                recorder.give_up(f"{recorder.hidden_gradient}, and {self._undifferentiated}")
-        finally:
-            recorder.is_live = was_live
-            if was_live:
-                with recorder.unwatched():
-                    self._executor.undo()
-
-    def _finish(self) -> None:
-        recorder, values = self._recorder, self._values
-        with recorder.paused():
-            self._operators.blanks.finish()
-            values.scope.check()
-            if changed := next((probe for probe in values.scope.probes if not probe.holds()), None):
-                raise UnsupportedError(
-                    f"the program changes {changed.path}, which a replay could not"
-                )
-            values.scope.probe_caches()
-            if values.symbols:
-                stood_in = (
-                    n.value for n in values.snapshot.nodes if is_a(n.stand_in, torch.Tensor)
-                )
-                if recorder.uses_offsets and any(tensor.storage_offset() for tensor in stood_in):
-                    raise UnsupportedError(
-                        "the program uses the storage offset of a symbolic tensor"
-                    )
-                if values.scope.compares_types and not values.scope.expects_fakes:
-                    raise UnsupportedError("the program compares a type with int or float")
-                values.symbols.finish()
-            self._pin_identities()
-            self._text = self._print()
-
-    def _pin_identities(self) -> None:
-        """An object that is a key of a dictionary, or whose `id` is, must stay that object."""
-        snapshot = self._values.snapshot
-        holders = (node for node in snapshot.nodes if issubclass(node.cls, (dict, set)))
-        keys = {
-            key.name if type(key.name) is int else id(key.name)
-            for node in holders
-            for key in node.entries
-        }
-        for node in [
-            n for n in snapshot.nodes[1:] if n.kind is Kind.OBJECT and id(n.value) in keys
-        ]:
-            snapshot.capture(node.value, node.path)
-
-    def _undo(self) -> None:
-        with self._recorder.unwatched():
-            self._values.snapshot.restore()
-            self._executor.undo()
-            for probe in self._values.scope.probes:
-                if not probe.holds():
-                    probe.restore()
-        settings.restore(self._ambient)
-
-    def _describe(self, failure: Exception | None) -> Trace:
-        recorder, values, snapshot = self._recorder, self._values, self._values.snapshot
-        captured = list(snapshot.root.entries.values())[self._count :]
-        strides = self._operators.stride_use
-        if failure:
-            # Running eagerly is right for any sizes, so the guard leaves them all free.
-            loose = facts.collect(snapshot, is_loose=True)
-            return Trace(
-                loose,
-                captured,
-                failure=failure,
-                may_pass=recorder.may_pass,
-                misses_cache=recorder.misses_cache,
-                runs_backward=recorder.runs_backward,
-                lacks_readings=self._operators.reader.lacks_log,
-            )
-        return Trace(
-            facts.collect(snapshot, recorder.uses_offsets),
-            captured,
-            values.scope.probes,
-            self._text,
-            values.literals.values,
-            values.transients,
-            list(recorder.property_guards),
-            has_data=self._has_data(),
-            gpus=frozenset(recorder.gpus),
-            sites=frozenset(self._operators.sites),
-            numbers=self._operators.numbers,
-            made=tuple(values.made),
-            readings=self._operators.reader.log,
-            is_committed=self._operators.reader.is_committed,
-            expects_fakes=values.scope.expects_fakes,
-            uses_offsets=recorder.uses_offsets,
-            uses_strides=strides.list_dependent() if strides else frozenset(),
-            compares_identities=values.scope.compares_identities,
-            differentiation=self._differentiation,
-            undifferentiated=self._undifferentiated,
-            has_effects=recorder.has_effects,
-            objects={node.symbol: node.value for node in snapshot.nodes},
-        )
-
-    def _print(self) -> str:
-        values, main, root = self._values, self._recorder.main, self._values.snapshot.root
-        attributes = []
-        for key in root.entries:
-            node = root.children.get(key)
-            value = values.load(node) if node else ir.Value("!husk.literal", main)
-            is_first = not node or node.origin == (root, key)
-            main.arguments.append(value if is_first else ir.Value(value.type, main))
-            attributes.append(f" {{husk.instance = {values.declarations.held(root, key)}}}")
-        self._recorder.merge_sections()
-
-        # The classes list the functions that printing the entry finds.
-        printer = ir.Printer(values.names)
-        entry = f"  func.func @main{printer.print_body(main, attributes)}"
-        return "\n".join([*values.declarations.print(), *printer.functions, entry])
+def _fix(attempt: Attempt) -> Dynamic:
+    return Dynamic()

@@ -27,8 +27,11 @@ struct CodeImage {
 };
 
 /// Compiles the functions of `kernels`, a module of the "kernels" stage.
+/// Those that have been compiled before come from `cacheFolder`, if there is
+/// one.
 mlir::FailureOr<CodeImage> compileToImage(mlir::ModuleOp kernels,
-                                          llvm::StringRef cpu);
+                                          llvm::StringRef cpu,
+                                          llvm::StringRef cacheFolder = "");
 
 /// The same code as assembly text, for each kernel.
 mlir::FailureOr<std::map<std::string, std::string>>
