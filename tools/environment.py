@@ -225,3 +225,21 @@ def install_peers() -> None:
     run("cmake", "-S", source, "-B", GGML / "build", "-G", "Ninja", *settings)
     run("cmake", "--build", GGML / "build", "--target", "llama")
     stamp.write_text(digest(*facts))
+
+
+def install_release(revision: str) -> Path:
+    """Builds Husk as it was at `revision`. Gives the folder that has its package."""
+    commit = output_of("git", "rev-parse", "--verify", f"{revision}^{{commit}}").strip()
+    if not commit:
+        sys.exit(f"{revision} is no commit of this repository")
+    folder = BUILD.with_name(f"release-{commit[:12]}")
+    if not is_current(folder / "stamp", commit):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        run("git", "archive", "--output", folder / "source.tar", commit)
+        with tarfile.open(folder / "source.tar") as archive:
+            archive.extractall(folder / "source", filter="data")
+        flags = ["--quiet", "--no-build-isolation", "--no-deps", "--target", str(folder / "site")]
+        run(PYTHON, "-m", "pip", "install", *flags, folder / "source")
+        (folder / "stamp").write_text(digest(commit))
+    return folder / "site"

@@ -2,7 +2,9 @@
 
 import functools
 import statistics
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch._inductor.output_code import CompiledFxGraph
 
 import husk
 from bench.models import GROUP, quantize_int4, seeded_llama
+from bench.saved import Saved, compile_apart
 from bench.timing import print_goal, print_table, side_by_side, time_once, timed
 from husk._driver.builds import Builds
 
@@ -42,17 +45,28 @@ def measure_overhead(step: Callable[[], float], cls: type, name: str) -> float:
     return statistics.median(samples)
 
 
-def measure_scaling(options: dict[str, Any]) -> None:
-    seconds = {}
-    for layers in (6, 60):
-        model = seeded_llama(layers=layers)
-        quantize_int4(model)
-        seconds[layers] = Decoder(model).time(husk.jit(model.forward, options=options))
-    rows = [[str(layers), f"{first:.1f}"] for layers, first in seconds.items()]
-    print_table(
-        "husk.jit on deeper and shallower models", [["layers", "cold first call, s"], *rows]
+def measure_saved(model: Any, forward: Any, options: dict[str, Any]) -> None:
+    """Tokens 33 to 48, of the same weights."""
+    with tempfile.TemporaryDirectory() as name:
+        seeded_llama().save_pretrained(name)
+        compile_apart(
+            Path(name), path := Path(name, "model.husk"), options | {"embeddings": "int4"}
+        )
+        saved = Saved(path)
+    prompt, token = torch.arange(CONTEXT)[None], torch.tensor([[1]])
+    samples: dict[str, list[float]] = {"jit": [], "saved": []}
+    for _ in range(9):
+        cache = transformers.DynamicCache(config=model.config)
+        forward(prompt, cache=cache)
+        step = functools.partial(forward, token, cache=cache)
+        samples["jit"] += [time_once(step) for _ in range(16)]
+        saved.reset()
+        saved.append(prompt[0].tolist())
+        samples["saved"] += [time_once(functools.partial(saved.append, [1])) for _ in range(16)]
+    jit, own = (statistics.median(times) * 1e3 for times in samples.values())
+    print_goal(
+        f"jit: a token ({jit:.2f} ms) over a saved program's ({own:.2f})", jit / own, most=1.25
     )
-    print_goal("cost of ten times the layers", seconds[60] / seconds[6], most=12)
 
 
 def run(options: dict[str, Any]) -> None:
@@ -88,7 +102,9 @@ def run(options: dict[str, Any]) -> None:
     print_goal(
         "backend: first call over Inductor's", first["Husk backend"] / first["Inductor"], most=1 / 3
     )
-    print_goal("jit: first call over Inductor's", first["husk.jit"] / first["Inductor"], most=0.1)
+    print_goal(
+        "jit: first call over Inductor's", first["husk.jit"] / first["Inductor"], most=1 / 30
+    )
     print_goal(
         "jit: guards and unwrapping over Inductor's",
         overheads["husk.jit"] / overheads["Inductor"],
@@ -96,4 +112,4 @@ def run(options: dict[str, Any]) -> None:
     )
     dense_time = times["eager, dense float32"]
     print_goal("jit: speed over dense float32 eager", dense_time / times["husk.jit"], least=6.5)
-    measure_scaling(options)
+    measure_saved(model, husk.jit(model.forward, options=options), options)

@@ -101,8 +101,8 @@ def compare(arguments: argparse.Namespace) -> dict[str, Any]:
 
     # `generate` calls an encoder by itself, and not through the model's forward.
     for module in [model, model.get_encoder()] if model.config.is_encoder_decoder else [model]:
-        module.forward = torch.compile(module.forward, backend="husk")
-    print("\nCompiling for the prompt, the first token and all later ones...", flush=True)
+        module.forward = husk.jit(module.forward)
+    print("\nCompiling for the prompt and for the tokens after it...", flush=True)
     cold = warm = generate(model, tokenizer, inputs, count)
     if arguments.simulate:
         print(f"Husk, in the simulator: {cold.seconds:.0f} s in all\n  {cold.text}")

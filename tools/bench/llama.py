@@ -1,11 +1,16 @@
-"""llama.cpp, built natively, on a Llama whose weights are all in Q4_0."""
+"""llama.cpp, built natively, on a Llama whose weights are in Q4_0."""
 
 import ctypes
 import importlib
+import math
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+import numpy
+import torch
 
 from bench.ggml import LIBRARY
 
@@ -24,9 +29,15 @@ def _import(name: str) -> Any:
     return importlib.import_module(name)
 
 
-def write_gguf(model: Any, path: Path) -> None:
+def write_gguf(
+    config: Any,
+    shapes: dict[str, torch.Size],
+    weights: Iterable[torch.Tensor],
+    path: Path,
+    form: str,
+) -> None:
     """For timing only: it leaves out the permutation that llama.cpp's rotary embedding needs."""
-    gguf, config = _import("gguf"), model.config
+    gguf = _import("gguf")
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
@@ -38,23 +49,43 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        kind = gguf.GGMLQuantizationType["Q4_0" if parameter.dim() == 2 else "F32"]
-        data = gguf.quants.quantize(parameter.detach().numpy(), kind)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=kind)
+    kinds = [gguf.GGMLQuantizationType[form if len(s) == 2 else "F32"] for s in shapes.values()]
+    for (name, shape), kind in zip(shapes.items(), kinds, strict=True):
+        sizes = gguf.quants.quant_shape_to_byte_shape(shape, kind)
+        own = names.get_name(name, try_suffixes=(".weight",))
+        writer.add_tensor_info(own, sizes, numpy.dtype("uint8"), math.prod(sizes), kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+    writer.write_ti_data_to_file()
+    for weight, kind in zip(weights, kinds, strict=True):
+        if kind.name == "BF16":
+            writer.write_tensor_data(weight.view(torch.uint8).numpy())
+        else:
+            writer.write_tensor_data(gguf.quants.quantize(weight.float().numpy(), kind))
     writer.close()
+
+
+def _start() -> Any:
+    api = _import("llama_cpp")
+    api.llama_log_set(ctypes.cast(_IGNORE_MESSAGE, api.llama_log_callback), None)
+    api.llama_backend_init()
+    return api
+
+
+def quantize(source: Path, path: Path, threads: int) -> None:
+    """All that `llama-quantize SOURCE PATH Q4_0` does."""
+    api = _start()
+    settings = api.llama_model_quantize_default_params()
+    settings.ftype, settings.nthread = api.LLAMA_FTYPE_MOSTLY_Q4_0, threads
+    if api.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
+        raise RuntimeError("llama.cpp failed to quantize")
 
 
 class Llama:
     """With llama.cpp's default settings."""
 
     def __init__(self, path: Path, context: int, threads: int) -> None:
-        api = self._api = _import("llama_cpp")
-        api.llama_log_set(ctypes.cast(_IGNORE_MESSAGE, api.llama_log_callback), None)
-        api.llama_backend_init()
+        api = self._api = _start()
         model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
         settings = api.llama_context_default_params()
         settings.n_ctx, settings.n_threads, settings.n_threads_batch = context, threads, threads
