@@ -71,7 +71,7 @@ def test_concurrent_processes(cache):
     children = [subprocess.Popen(command, cwd=Path(__file__).parent) for _ in range(3)]
     assert [child.wait() for child in children] == [0, 0, 0]
     entries = set(cache.iterdir())
-    run()
+    subprocess.check_call(command, cwd=Path(__file__).parent)
     assert set(cache.iterdir()) == entries and {len(entry.name) for entry in entries} == {64}
 
 

@@ -176,7 +176,7 @@ def function(x):
         x = x + 1
     return x
 
-x = torch.ones(2**22)
+x = torch.ones(2**22 - 1)  # Any larger, and the trace is a sketch, which computes nothing.
 husk.export(torch.nn.Identity(), (x,))
 before = read()
 *holes, last = [x.clone() for _ in range(32)]

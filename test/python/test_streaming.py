@@ -1,6 +1,7 @@
 """`husk compile` leaves large weights in the checkpoint, and reads a few rows at a time."""
 
 import mmap
+import re
 import resource
 import signal
 from unittest import mock
@@ -14,6 +15,8 @@ from torchao import quantization as ao
 from checkpoints import DECODER, MODELS, command, create
 from husk._base.native import native
 from husk._cli import compilation, main, mappings, quantize, streaming, weights
+from husk._driver.options import Options
+from husk._frontend.exports import Export
 from support import assert_close
 
 
@@ -62,6 +65,23 @@ def test_weights_that_are_merged_as_they_load(tmp_path, capsys):
     with held.eagerly():
         actual = model(ids).logits
     assert_close(actual, load(tmp_path, dtype=torch.float32)(ids).logits)
+
+
+@torch.library.custom_op("husk_test::repeat_product", mutates_args=())
+def repeat_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    raise AssertionError("its weight has no values")
+
+
+repeat_product.register_fake(lambda x, weight: x.new_empty(len(x), 2 * len(weight)))
+
+
+def test_a_custom_operator_takes_a_deferred_weight():
+    weight = weights.Weights().defer_cast(torch.randn(4, 8).bfloat16(), torch.float32)
+    source = Export.of(
+        lambda x: repeat_product(x, weight), (torch.ones(3, 8),), {}, None, Options()
+    )
+    _, (variant,) = source.trace_apart(reads_values=True)
+    assert re.search(r'repeat_product"\(.*-> \(?tensor<3x8xf32>', variant.builds.emit("desugared"))
 
 
 def test_a_deferred_weight_keeps_a_change():

@@ -18,6 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import husk
 from husk._cli import main as run_command
+from husk._cli import weights
 from sweeps.tiny_models import create, takes_tokens
 
 PROMPT, STEPS, MAX_ERROR = 5, 20, 2e-3
@@ -57,6 +58,7 @@ def judge(model_type: str) -> tuple[str, str, str]:
 
 def _start_worker() -> None:
     torch.set_num_threads(1)
+    weights.MIN_DEFERRED = 1024  # A tiny model then takes the way of a real one.
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()

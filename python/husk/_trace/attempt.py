@@ -57,14 +57,13 @@ class Attempt:
                 if type(function) is types.FunctionType:
                     values.scope.open(function)
             tensors = [n.value for n in values.snapshot.nodes if is_a(n.value, torch.Tensor)]
-            #: Whether some tensors never had values, so that it can only be a sketch.
-            self._is_hollow = any(map(native.is_hollow, tensors))
+            self._executor.sketch.is_only_way = any(map(native.is_hollow, tensors))
             self.is_large = sketches.is_worthwhile(tensors) and self._has_data()
 
     @property
     def has_left_out_values(self) -> bool:
         """Whether a trace that computes them might get further."""
-        return self._executor.sketch.has_skipped and not self._is_hollow
+        return self._executor.sketch.has_skipped and not self._executor.sketch.is_only_way
 
     def choose(self, policy: Policy, readings: ReadingHistory) -> Dynamic:
         with self._recorder.unwatched():
@@ -74,7 +73,7 @@ class Attempt:
 
     def run(self, dynamic: Dynamic, is_live: bool, is_sketch: bool = False) -> Trace:
         """A sketch is undone, and leaves out the values of large tensors."""
-        self._recorder.is_sketch = is_sketch or self._is_hollow
+        self._recorder.is_sketch = is_sketch or self._executor.sketch.is_only_way
         with self._recorder.interrupts.held():
             if is_live:
                 return self._run(dynamic, is_live)

@@ -48,7 +48,7 @@ class Executor:
         if self._values.recorder.is_live:
             return self._run_for_real(call, func, args, kwargs)
         is_sketch = self._values.recorder.is_sketch
-        if is_sketch and is_foreign(func) and not is_collective(func):
+        if is_sketch and is_foreign(func) and not (is_collective(func) or self.sketch.is_only_way):
             self.sketch.has_skipped = True
             raise UnsupportedError("only its own kernel can tell what it gives and does")
         if func.namespace != "aten" and not (call.written or internals.get_schema(func).returns):

@@ -14,7 +14,7 @@ import torch
 from husk._base.internals import FakeTensorMode, OpOverload, tree_map_only
 from husk._base.native import native
 from husk._base.objects import copy_bits
-from husk._trace.operator_call import OperatorCall
+from husk._trace.operator_call import OperatorCall, is_foreign
 from husk._trace.tensors import allocate_like, fill_like, find_tensors, shares_storage
 from husk._trace.values import Values
 from husk.errors import UnsupportedError
@@ -38,6 +38,8 @@ class Sketch:
         #: The storages whose real contents an operator that was left out would have changed.
         self.stale: set[int] = set()
         self.has_skipped = False
+        #: Whether some tensors never had values, so that no trace can compute more.
+        self.is_only_way = False
 
     def lacks_values(self, tensor: torch.Tensor) -> bool:
         return native.is_hollow(tensor) or (
@@ -58,7 +60,7 @@ class Sketch:
         self.has_skipped = True
         self._values.recorder.check_not_kept()
         tensors = find_tensors((args, kwargs))
-        if all(tensor.numel() <= MAX_ZEROS for tensor in tensors):
+        if not is_foreign(func) and all(tensor.numel() <= MAX_ZEROS for tensor in tensors):
             with contextlib.suppress(RuntimeError, IndexError):  # It may refuse zeros.
                 return self._run_on(call, func, (args, kwargs), lambda t: fill_like(t, t.device, 0))
         with FakeTensorMode(allow_fallback_kernels=False), silencing_fakes():
