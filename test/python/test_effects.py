@@ -8,6 +8,7 @@ import dataclasses
 import datetime
 import enum
 import functools
+import gc
 import inspect
 import io
 import json
@@ -59,6 +60,20 @@ def test_a_value_that_is_new_each_time(read, cause):
 
 
 LATER = time.perf_counter_ns
+
+
+def test_what_the_collector_runs_is_not_the_programs():
+    def function(x):
+        return x + len([[] for _ in range(5000)])
+
+    times, fast = [], husk.jit(function)
+    gc.callbacks.append(note := lambda *_: times.append(time.time()))
+    before = list(gc.callbacks)
+    try:
+        assert [fast(ONES)[0] for _ in range(3)] == [5001] * 3
+        assert times and gc.callbacks == before
+    finally:
+        gc.callbacks.remove(note)
 
 
 def test_output_happens_once_in_each_call(capsys, tmp_path, caplog):

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import gc
 import inspect
 import threading
 import types
@@ -17,7 +18,8 @@ from husk._base.libraries import is_users
 from husk._base.native import native
 from husk._trace.assignments import before_requires_grad
 from husk._trace.effects import EffectWatcher
-from husk._trace.patches import patched
+from husk._trace.patches import TRACE_LOCK, patched
+from husk._trace.recorder import Recorder
 from husk._trace.scope import is_watched
 from husk._trace.stride_use import StrideUse
 from husk._trace.tensors import find_tensors
@@ -68,6 +70,7 @@ class EscapeWatcher:
         with (
             patched(torch.Tensor, members),
             self._values.scope.module_reads.installed(self._recorder),
+            _ignoring_collections(self._recorder),
         ):
             watcher = native.CallWatcher(self._on_call, self._on_builtin)
             try:
@@ -133,6 +136,27 @@ class EscapeWatcher:
             self._recorder.refuse(f"the program calls Tensor.{name}")
         elif name in _READS or internals.is_key_excluded(DispatchKey.Python):
             self._recorder.refuse(f"Tensor.{name} reads the values of a tensor into Python")
+
+
+@contextlib.contextmanager
+def _ignoring_collections(recorder: Recorder) -> Iterator[None]:
+    """The callbacks and finalizers that the garbage collector runs are no part of the program."""
+    was_paused: list[bool] = []
+
+    def pause(phase: str, info: dict[str, int]) -> None:
+        if phase == "start" and TRACE_LOCK.is_mine:
+            was_paused.append(recorder.is_paused)
+            recorder.is_paused = True
+
+    def resume(phase: str, info: dict[str, int]) -> None:
+        if phase == "stop" and was_paused:
+            recorder.is_paused = was_paused.pop()
+
+    gc.callbacks[:] = pause, *gc.callbacks, resume
+    try:
+        yield
+    finally:
+        gc.callbacks[:] = [own for own in gc.callbacks if own not in (pause, resume)]
 
 
 def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
