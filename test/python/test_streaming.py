@@ -81,7 +81,9 @@ def test_a_custom_operator_takes_a_deferred_weight():
         lambda x: repeat_product(x, weight), (torch.ones(3, 8),), {}, None, Options()
     )
     _, (variant,) = source.trace_apart(reads_values=True)
-    assert re.search(r'repeat_product"\(.*-> \(?tensor<3x8xf32>', variant.builds.emit("desugared"))
+    assert re.search(
+        r'repeat_product"\(.*-> !husk.tensor<3x8xf32>', variant.builds.emit("desugared")
+    )
 
 
 def test_a_deferred_weight_keeps_a_change():

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -38,12 +39,42 @@ class Rows:
     size: float = math.inf
 
     def convert_blocks(self) -> Iterator[Block]:
-        step = max(1, BLOCK // self.source[0].numel())
-        for start in range(0, len(self.source), step):
-            rows = slice(start, start + step)
+        for rows in self._divide():
             yield rows, self.convert(self.source[rows])
             if self.is_mapped:
                 mappings.release(self.source[rows])
+
+    def allocate(self, device: str) -> list[torch.Tensor]:
+        """Room for each plain tensor of the converted weight."""
+        parts, count = _list_parts(self._sample), len(self.source)
+        return [torch.empty(count, *p.shape[1:], dtype=p.dtype, device=device) for p in parts]
+
+    def compute(self) -> list[torch.Tensor]:
+        wholes = self.allocate("cpu")
+        for place, block in self.convert_blocks():
+            for whole, part in zip(wholes, _list_parts(block), strict=True):
+                whole[place] = part
+        return wholes
+
+    def compute_blocks(self) -> list[Block]:
+        """Views of one allocation. Lasting blocks among the temporaries would fragment the heap."""
+        wholes = self.compute()
+        return [(rows, self.assemble([own[rows] for own in wholes])) for rows in self._divide()]
+
+    def assemble(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        if not hasattr(self._sample, "__tensor_flatten__"):
+            return parts[0]
+        names, context = self._sample.__tensor_flatten__()
+        unflatten = type(self._sample).__tensor_unflatten__  # type: ignore[attr-defined]
+        return unflatten(dict(zip(names, parts, strict=True)), context, None, None)  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def _sample(self) -> torch.Tensor:
+        return self.convert(self.source[:2])
+
+    def _divide(self) -> list[slice]:
+        step = max(1, BLOCK // self.source[0].numel())
+        return [slice(start, start + step) for start in range(0, len(self.source), step)]
 
 
 class Weights:
@@ -78,26 +109,11 @@ class Weights:
         return self.defer(Rows(source, lambda block: block.to(dtype, copy=True)))
 
     def defer(self, rows: Rows) -> torch.Tensor:
-        sample, count = rows.convert(rows.source[:2]), len(rows.source)
-        likes = [
-            torch.empty(count, *part.shape[1:], dtype=part.dtype, device="meta")
-            for part in _list_parts(sample)
-        ]
-
-        def compute() -> list[torch.Tensor]:
-            wholes = [torch.empty_like(like, device="cpu") for like in likes]
-            for place, block in rows.convert_blocks():
-                for whole, part in zip(wholes, _list_parts(block), strict=True):
-                    whole[place] = part
-            return wholes
-
-        hollow, rows.size = self.deferred.add(likes, compute), sum(like.nbytes for like in likes)
+        likes = rows.allocate("meta")
+        hollow = self.deferred.add(likes, rows.compute)
+        rows.size = sum(like.nbytes for like in likes)
         self._rows[internals.storage_address(hollow[0])] = rows
-        if not hasattr(sample, "__tensor_flatten__"):
-            return hollow[0]
-        names, context = sample.__tensor_flatten__()
-        unflatten = type(sample).__tensor_unflatten__  # type: ignore[attr-defined]
-        return unflatten(dict(zip(names, hollow, strict=True)), context, None, None)  # type: ignore[no-any-return]
+        return rows.assemble(hollow)
 
     def find(self, weight: torch.Tensor) -> Rows | None:
         """If it is a deferred matrix as that was made, or the transpose of a plain one."""
@@ -116,7 +132,7 @@ class Weights:
     def list_blocks(self, rows: Rows) -> Iterable[Block]:
         """For a product, which may come again."""
         if rows not in self._kept and rows.size <= self._room:
-            self._kept[rows], self._room = list(rows.convert_blocks()), self._room - rows.size
+            self._kept[rows], self._room = rows.compute_blocks(), self._room - rows.size
         return self._kept.get(rows) or rows.convert_blocks()
 
     @contextlib.contextmanager
