@@ -372,16 +372,25 @@ bool Guard::Matcher::remember() {
   return true;
 }
 
+static void prefetch(const void *start, size_t size) {
+  constexpr size_t kCacheLine = 64;
+  if (!start)
+    return;
+  const auto *bytes = static_cast<const char *>(start);
+  for (size_t offset = 0; offset < size; offset += kCacheLine)
+    __builtin_prefetch(bytes + offset);
+  __builtin_prefetch(bytes + size - 1);
+}
+
 bool Guard::Matcher::run() {
-  constexpr size_t kLookAhead = 12, kCacheLine = 64;
+  // Most nodes are an `OrderedDict` of hooks, whose attributes are at its end.
+  constexpr size_t kLookAhead = 24, kObjectBytes = 112;
   for (; current < objects.size(); ++current) {
     const Seen &soon =
         guard.last[std::min(current + kLookAhead, objects.size() - 1)];
-    __builtin_prefetch(soon.object);
-    __builtin_prefetch(soon.dict);
-    for (size_t line = 0; soon.impl && line < 3; ++line)
-      __builtin_prefetch(static_cast<const char *>(soon.impl) +
-                         line * kCacheLine);
+    prefetch(soon.object, kObjectBytes);
+    prefetch(soon.dict, sizeof(PyDictObject));
+    prefetch(soon.impl, sizeof(c10::TensorImpl));
 
     const Node &node = guard.nodes[current];
     Seen seen{.object = objects[current]};

@@ -36,10 +36,12 @@ static void bindRuntime(py::module_ &module) {
           "run",
           [](const Executable &executable, const py::list &arguments,
              Driver *driver) {
-            std::vector<c10::IValue> values = toValues(arguments);
-            callRuntime(
-                [&] { values = executable.run(std::move(values), driver); });
-            return toObjects(values);
+            // The last reference from C++ to a Python tensor takes the GIL when
+            // it goes. So these stay until the GIL is back.
+            const std::vector<c10::IValue> given = toValues(arguments);
+            std::vector<c10::IValue> results;
+            callRuntime([&] { results = executable.run(given, driver); });
+            return toObjects(results);
           },
           py::arg("arguments"), py::arg("driver") = py::none())
       .def("record",
