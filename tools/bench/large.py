@@ -12,10 +12,11 @@ import torch
 import transformers
 
 from bench import llama
+from bench.kernels import make_readers
 from bench.models import seeded_llama
 from bench.processes import Cost
 from bench.saved import CONTEXT, PROMPT, Saved, compile_apart, race
-from bench.timing import print_goal, print_table, time_once
+from bench.timing import print_goal, print_table, side_by_side, time_once
 
 DISK = 50e9
 _POOL = 1 << 24
@@ -126,3 +127,9 @@ def _compare(
     print_goal(
         "decoding: speed over llama.cpp", times["llama.cpp"][1] / times["Husk"][1], least=1.2
     )
+    del runners
+    # A token reads one row of the embeddings, which have a byte a weight, and all of the rest.
+    size = path.stat().st_size - config.vocab_size * config.hidden_size
+    readers = {name: own.call for name, own in make_readers(size, 1).items()}
+    reading = min(side_by_side(readers, rounds=3).values())
+    print(f"  Only reading a token's {size / 1e6:.0f} MB takes {reading * 1e3:.0f} ms")
