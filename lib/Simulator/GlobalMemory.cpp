@@ -66,7 +66,7 @@ void GlobalMemory::check(Use use, uint64_t address, size_t size,
                          .subspan(address % kPageBytes, size)) {
     bool matters = last.event.time != 0 &&
                    std::exchange(checked, last.event.time) != last.event.time &&
-                   !(last.isAtomic && use == Use::Update);
+                   (!last.isAtomic || use != Use::Update);
     if (matters && !isOrdered(last.event, now))
       fail("race: thread ", last.event.moment.thread, " of ",
            last.event.block == now.block ? "this" : "another",

@@ -41,13 +41,13 @@ template <typename Visit>
 static auto visitScalar(BaseType type, Visit visit) {
   switch (type) {
   case reflection::UInt:
-    return visit(uint32_t());
+    return visit(uint32_t{0});
   case reflection::Long:
-    return visit(int64_t());
+    return visit(int64_t{0});
   case reflection::Double:
-    return visit(double());
+    return visit(double{0});
   default:
-    return visit(uint8_t());
+    return visit(uint8_t{0});
   }
 }
 

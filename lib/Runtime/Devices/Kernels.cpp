@@ -180,6 +180,7 @@ Action decodeMapLaunch(const Encoded &encoded, const CodeMapping &code) {
   constexpr int64_t kGrain = 8192;
   std::vector<MapOperand> operands;
   const schema::MapLaunchT &own = *encoded.action.AsMapLaunch();
+  operands.reserve(own.views.size() + 1);
   for (const auto &view : own.views)
     operands.push_back({encoded.operands.at(operands.size()),
                         own.offsets.at(operands.size()), view->shape,

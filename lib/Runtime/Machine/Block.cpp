@@ -8,7 +8,7 @@
 
 namespace husk::runtime {
 
-const Registers &checkRegisters(const Registers &registers, size_t count) {
+Registers checkRegisters(Registers registers, size_t count) {
   for (uint32_t index : registers)
     TORCH_CHECK(index < count, "the program has no register ", index);
   return registers;

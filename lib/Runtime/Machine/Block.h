@@ -32,7 +32,7 @@ private:
 };
 
 /// Gives `registers`, once it has found them all to be below `count`.
-const Registers &checkRegisters(const Registers &registers, size_t count);
+Registers checkRegisters(Registers registers, size_t count);
 
 } // namespace husk::runtime
 

@@ -41,8 +41,9 @@ static LogicalResult serializeFunctions(func::FuncOp entry,
   entry.walk(addCallees);
   callees.insert_range(recipes);
   SymbolTable symbols(entry->getParentOp());
-  for (size_t next = 0; next < callees.size(); ++next) {
-    StringRef name = callees[next];
+  // The list grows meanwhile.
+  for (size_t next = 0; next < callees.size();) {
+    StringRef name = callees[next++];
     auto function = symbols.lookup<func::FuncOp>(name);
     function.walk(addCallees);
     if (failed(serializeFunction(function, append(out.functions))))

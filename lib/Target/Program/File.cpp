@@ -97,10 +97,11 @@ static void addOutputs(const schema::BoundaryT &boundary, schema::EntryT &out) {
   for (const auto &writeback : boundary.writebacks)
     for (auto [key, value] : llvm::zip(writeback->keys, writeback->values))
       add(writeback->target->name + "." + key->name, *value);
-  out.returns =
-      spell(items.size() == 1 ? makeLeaf(out.outputs.front()->name)
-                              : json::Object{{"object", "builtins.dict"},
-                                             {"items", std::move(items)}});
+  json::Value tree = items.size() == 1
+                         ? makeLeaf(out.outputs.front()->name)
+                         : json::Object{{"object", "builtins.dict"},
+                                        {"items", std::move(items)}};
+  out.returns = spell(tree);
 }
 
 static uint32_t computeChecksum(StringRef bytes) {
