@@ -35,9 +35,7 @@ class _Build:
 
     @classmethod
     def of(cls, measured: Measured, program: schema.Compiled) -> Self:
-        """The guards are most of a large model's boundary."""
-        boundary = dataclasses.replace(program.boundary, guards=(), entries=())
-        program = dataclasses.replace(program, boundary=boundary)
+        program = dataclasses.replace(program, boundary=_drop_guards(program.boundary))
         return cls(measured, program, native.Executable(program.executable))
 
 
@@ -86,7 +84,7 @@ class Builds:
         return backward
 
     def forget_guards(self) -> None:
-        self.boundary = dataclasses.replace(self.boundary, guards=(), entries=())
+        self.boundary = _drop_guards(self.boundary)
 
     @property
     def _text(self) -> str:
@@ -181,6 +179,11 @@ class Builds:
             model_bytes=self._model_bytes,
             library_ops=list_library_ops(self._build.program.executable),
         )
+
+
+def _drop_guards(boundary: Boundary) -> Boundary:
+    """They are most of a large model's boundary."""
+    return dataclasses.replace(boundary, guards=(), entries=())
 
 
 def _merge(old: Measured, new: Measured) -> Measured:
