@@ -1,6 +1,8 @@
 include_directories(.)
 
 add_husk_library(HuskConversionCommon
+  Common/ElementGenerator.cpp
+  Common/ElementMath.cpp
   Common/Expr.cpp
   Common/Functions.cpp
   Common/Lowering.cpp
@@ -11,15 +13,20 @@ add_husk_library(HuskToCPU
   HuskToCPU/AttentionKernel.cpp
   HuskToCPU/BlockProduct.cpp
   HuskToCPU/Decoder.cpp
+  HuskToCPU/DecodingKernels.cpp
+  HuskToCPU/ElementReader.cpp
+  HuskToCPU/FloatProduct.cpp
   HuskToCPU/HuskToCPU.cpp
   HuskToCPU/KernelBuilder.cpp
   HuskToCPU/LowerAttention.cpp
+  HuskToCPU/LowerDecoding.cpp
   HuskToCPU/LowerMaps.cpp
   HuskToCPU/MapKernel.cpp
   HuskToCPU/Math.cpp
   HuskToCPU/MultiplyKernel.cpp
   HuskToCPU/PrepareKernel.cpp
   HuskToCPU/RowsKernel.cpp
+  HuskToCPU/SparseKernel.cpp
   HuskToCPU/TransposedKernel.cpp
   LINK HuskConversionCommon HuskTargetCPU)
 
@@ -27,10 +34,12 @@ add_husk_library(HuskToCUDA
   HuskToCUDA/AttentionKernel.cpp
   HuskToCUDA/Callee.cpp
   HuskToCUDA/DecodeKernels.cpp
+  HuskToCUDA/DecodingKernels.cpp
   HuskToCUDA/DeviceBuilder.cpp
   HuskToCUDA/ExpandMaps.cpp
   HuskToCUDA/HostFunction.cpp
   HuskToCUDA/HuskToCUDA.cpp
+  HuskToCUDA/LowerDecoding.cpp
   HuskToCUDA/LowerGroups.cpp
   HuskToCUDA/LowerProducts.cpp
   HuskToCUDA/MapKernel.cpp
@@ -40,6 +49,8 @@ add_husk_library(HuskToCUDA
   HuskToCUDA/PrepareKernel.cpp
   HuskToCUDA/ProductResults.cpp
   HuskToCUDA/RowLaunch.cpp
+  HuskToCUDA/SparseKernel.cpp
+  HuskToCUDA/SquareProduct.cpp
   HuskToCUDA/Tile.cpp
   HuskToCUDA/TileProduct.cpp
   HuskToCUDA/TransposedKernel.cpp
@@ -55,7 +66,7 @@ add_husk_library(HuskToLinalg
   HuskToLinalg/Movement.cpp
   HuskToLinalg/Products.cpp
   HuskToLinalg/Reductions.cpp
-  HuskToLinalg/RemoveWrites.cpp
+  HuskToLinalg/Scatters.cpp
   LINK HuskTransforms)
 
 # Each table of schedules, such as sm_90.json, is built into the compiler.

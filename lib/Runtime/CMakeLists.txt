@@ -13,6 +13,8 @@ add_library(HuskRuntime STATIC
   Machine/OperatorCall.cpp
   Machine/Operators.cpp
   Machine/Scalars.cpp
+  Weights/Book.cpp
+  Weights/CodedPlanes.cpp
   Weights/Codes.cpp
   Weights/Contents.cpp
   Weights/Fragments.cpp

@@ -14,7 +14,7 @@ from husk._base import internals
 from husk._base.internals import DisableTorchFunction
 from husk._base.objects import is_a
 from husk._base.obstacles import Explanation
-from husk._driver.products import explain_unfused
+from husk._driver.products import explain_obstacle
 from husk._frontend.handlers import find_read_names
 from husk._frontend.replicas import copy_data, find_changes, list_data, read_state, replicate, walk
 from husk._trace.tensors import has_dispatch
@@ -249,7 +249,7 @@ def _check_fusion(tensor: torch.Tensor) -> Iterator[Finding]:
     _attempt(layer, x)
     try:
         uses = export(layer, (x,))._example.list_uses()
-        explanations = [explain_unfused(use) for _, use in uses if use.obstacle]
+        explanations = [explain_obstacle(use) for _, use in uses if use.obstacle and not use.kernel]
     except UnsupportedError as error:
         explanations = [Explanation(str(error))]
     for problem, advice in explanations:

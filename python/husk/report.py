@@ -20,8 +20,8 @@ class Product:
     format: str | None = None
     bits: float | None = None
     kernel: str | None = None
-    #: For any other: why it is not fused and what to change, and the operator and the "file:line"
-    #: that stopped fusion.
+    #: For one that has no packed copy, whether it is unfused or decoded in tiles: why, and what to
+    #: change, and the operator and the "file:line" that are the cause.
     reason: str | None = None
     op: str | None = None
     op_source: str | None = None
@@ -68,6 +68,7 @@ class Report:
             shape = "{} x {}".format(*product.shape)
             if product.kernel:
                 bits, result = f"{product.bits:.3g}", f"fused: {product.format} ({product.kernel})"
+                result += f"; it is not packed, since {product.reason}" if product.reason else ""
             else:
                 bits, result = "", f"unfused: {product.reason}"
             rows.append((product.name, shape, bits, result))

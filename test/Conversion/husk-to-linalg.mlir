@@ -63,7 +63,7 @@ func.func @main(%x: !x, %clears: i1) {
 
 !x = !husk.tensor<4xf32>
 func.func @main(%x: !x) -> !x {
-  // expected-error @below {{aten::div.Tensor_mode can't be converted to linalg in this form}}
-  %y = husk.op "aten::div.Tensor_mode"(%x, 2, "trunc") : (!x) -> !x
+  // expected-error @below {{aten::round can't be converted to linalg in this form}}
+  %y = husk.op "aten::round"(%x, 2) : (!x) -> !x
   return %y : !x
 }

@@ -234,28 +234,30 @@ class Corrected(Unfit):
         (Corrected, "aten::add.Tensor", "its offset is not constant over groups"),
     ],
 )
-def test_the_op_that_stops_fusion_is_named(cls, op, problem):
+def test_the_op_that_stops_packing_is_named(cls, op, problem):
     codes = torch.randint(-128, 128, (32, 64), dtype=torch.int8)
     layer = linear(cls(codes.shape, codes=codes, scale=torch.rand(32, 1), extra=torch.rand(32, 64)))
     x = torch.randn(3, 64)
     program = husk.export(layer, (x,))
-    (product,) = program.report().unfused
+    (product,) = program.report().fused
     line = f"{__file__}:{cls.dequantize.__code__.co_firstlineno + 1}"
     assert (product.op, product.op_source) == (op, line)
     assert product.reason.startswith(problem)
     assert f"{op} ({line}); " in str(program.report())
-    assert torch.equal(program(x), layer(x))
+    assert_accurate(program(x), layer, x)
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"low": -1000, "high": 1000}, "more than 256 values"),
-        ({"low": -8, "high": 7, "dtype": torch.float64}, "activations are not"),
-    ],
-)
-def test_other_weights_run_unfused_with_a_reason(options, reason):
-    layer = linear(Affine.random((32, 64), **options))
+class Sorted(Unfit):
+    def dequantize(self):
+        return (self.codes * self.extra).sort().values
+
+
+@pytest.mark.parametrize("reason", ["no kernel can compute aten::sort", "activations are not"])
+def test_other_weights_run_unfused_with_a_reason(reason):
+    codes = torch.randint(-128, 128, (32, 64), dtype=torch.int8)
+    layer = linear(Sorted(codes.shape, scale=torch.ones(1), codes=codes, extra=torch.rand(32, 64)))
+    if "activations" in reason:
+        layer = linear(Affine.random((32, 64), -8, 7, dtype=torch.float64))
     x = torch.randn(3, 64, dtype=layer.weight.dtype)
     program = husk.export(layer, (x,))
     (product,) = program.report().unfused

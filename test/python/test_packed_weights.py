@@ -58,7 +58,7 @@ def test_refresh_after_a_write_that_pytorch_does_not_see():
 def test_values_that_need_another_layout():
     layer, x = linear(Affine.random((32, 64), -8, 7)), torch.randn(2, 64)
     program = husk.export(layer, (x,))
-    for limit, bits in [(100, [8]), (1000, []), (2, [2])]:
+    for limit, bits in [(100, [8]), (1000, [17]), (2, [2])]:
         layer.weight.codes.random_(-limit, limit)
         assert_accurate(program(x), layer, x)
         assert [int(product.bits) for product in program.report().fused] == bits
@@ -74,10 +74,10 @@ def test_a_restless_weight_is_left_unpacked_until_it_rests(change):
         assert_accurate(program(x), layer, x)
         sizes.append(program.report().packed_bytes)
     assert all(sizes[:3]) and not any(sizes[3:])
-    assert "changes from call to call" in program.report().unfused[0].reason
+    assert "changes from call to call" in program.report().fused[0].reason
     for _ in range(2):
         assert_accurate(program(x), layer, x)
-    assert program.report().fused
+    assert program.report().packed_bytes and not program.report().fused[0].reason
 
 
 def test_a_weight_that_is_touched_but_the_same_stays_packed():

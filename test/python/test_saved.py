@@ -241,8 +241,7 @@ def test_a_weight_that_is_an_input_is_not_frozen(tmp_path):
     old, new = (formats.FORMATS["ternary"](torch.randn(64, 256)) for _ in range(2))
     x = torch.randn(2, 256)
     program = husk.export(lambda x, weight: nn.functional.linear(x, weight), (x, old))
-    with pytest.warns(husk.HuskWarning, match="the weight is an input"):
-        loaded = reopened(program, tmp_path)
+    loaded = reopened(program, tmp_path)
     assert_close(loaded(x, new), x @ new.dequantize().T)
 
 

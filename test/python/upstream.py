@@ -34,6 +34,7 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def trace(function, arguments, stage, **options):
     """Its IR at `stage`, and each tensor that it could take, by name."""
     program = husk.export(function, arguments, **options)
+    program.report()  # It measures the weights.
     traced, builds = program._source.compiled.build([*arguments, function])
     return builds.emit(stage), traced.objects
 

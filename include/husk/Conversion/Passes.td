@@ -25,7 +25,7 @@ def ConvertHuskToCPUPass : Pass<"husk-to-cpu", "::mlir::ModuleOp"> {
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::memref::MemRefDialect",
     "::mlir::scf::SCFDialect", "::mlir::vector::VectorDialect",
-    "::mlir::LLVM::LLVMDialect"];
+    "::mlir::math::MathDialect", "::mlir::LLVM::LLVMDialect"];
 }
 
 def ConvertHuskToCUDAPass : Pass<"husk-to-cuda", "::mlir::ModuleOp"> {
@@ -57,7 +57,7 @@ def ConvertHuskToCUDAPass : Pass<"husk-to-cuda", "::mlir::ModuleOp"> {
            "Check fused kernels against the decoded weight, and use no sources">];
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::func::FuncDialect",
-    "::mlir::gpu::GPUDialect", "::mlir::scf::SCFDialect",
+    "::mlir::gpu::GPUDialect", "::mlir::math::MathDialect", "::mlir::scf::SCFDialect",
     "::mlir::vector::VectorDialect", "::mlir::LLVM::LLVMDialect",
     "::mlir::NVVM::NVVMDialect"];
 }

@@ -14,9 +14,9 @@ namespace husk {
 /// Codes lie where `mma.sync` wants them, so that a lane decodes its own
 /// 16-byte loads straight into the registers of the A operand.
 ///
-///   weight = table sources factors strip...
+///   weight = table book key... sources factors strip...
 ///   strip  = planes tile...      32 rows, for one warp
-///   tile   = planes... slice...  128 columns
+///   tile   = planes... coarse... fields... slice...  128 columns
 ///   planes = scale[32] zero[32] offset[32]
 ///   slice  = vector...           one for each of its bits
 ///   vector = 16 bytes for each of the 32 lanes
@@ -25,6 +25,11 @@ namespace husk {
 /// them once for each *span* of its columns. Groups are padded to whole spans,
 /// and the last strip and tile are padded too, all with zeros. Slices are those
 /// of `PackedLayout`.
+///
+/// Planes that have codes have their coarser planes once for each *stretch* of
+/// a tile, and their codes, bit after bit, once for each span. With a book, the
+/// place of the slices is taken by the fields of each four rows, in the order
+/// of their columns.
 ///
 /// A lane has four rows, and 32 columns of each. Its codes come in 16 *steps*
 /// of 8 *values*, and a step is its share of one A operand: two of its rows,
@@ -108,13 +113,32 @@ struct FragmentLayout : PackedLayout {
     return getStoredColumn(columns - 1) / kTileColumns + 1;
   }
 
+  /// The columns that share their coarser planes.
+  constexpr int64_t getStretch() const {
+    return std::gcd(run * getPaddedGroup(), kTileColumns);
+  }
+
+  /// Where the coarser planes and the codes of `plane` are within a tile, for
+  /// its `column`.
+  constexpr int64_t getCoarseOffset(int64_t column, size_t plane) const {
+    return (group ? kTileColumns / getSpan() * getPlanesBytes() : 0) +
+           kStripRows * (column / getStretch() * getCoarseBytes() +
+                         getCoarseBytes(plane));
+  }
+  constexpr int64_t getFieldsOffset(int64_t column, size_t plane) const {
+    return getCoarseOffset(kTileColumns, 0) +
+           kStripRows / 8 *
+               (column / getSpan() * getCodedBits() + getCodedBits(plane));
+  }
   /// Where the slice of `width` bits starts within a tile.
   constexpr int64_t getSliceOffset(int64_t width) const {
-    return (group ? kTileColumns / getSpan() * getPlanesBytes() : 0) +
+    return ceilDiv(getFieldsOffset(kTileColumns, 0), kVectorBytes) *
+               kVectorBytes +
            getLowerBits(width) * kLanes * kVectorBytes;
   }
   constexpr int64_t getTileBytes() const {
-    return getSliceOffset(8) + bits * kLanes * kVectorBytes;
+    return getSliceOffset(8) +
+           kStripRows * kTileColumns / kStepColumns * getStepBits() / 8;
   }
   /// Where the first tile starts within a strip.
   constexpr int64_t getTilesOffset() const {
@@ -132,7 +156,6 @@ struct FragmentLayout : PackedLayout {
   constexpr int64_t getFactorBytes() const {
     return hasFactors ? 4 * kTileColumns : 0;
   }
-  constexpr int64_t getTableBytes() const { return 4 * getTableEntries(); }
 };
 
 } // namespace husk

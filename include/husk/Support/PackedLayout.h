@@ -6,9 +6,13 @@
 // A weight is cut into panels of 16 rows, one row to a vector lane, so a kernel
 // reads one forward stream and never sums across lanes.
 //
-//   weight = table order factors panel...
-//   panel  = group...
-//   group  = scale[16] zero[16] offset[16] block...
+//   weight = table book key... order factors panel...
+//   key    = step first addend table           for each plane that has codes
+//   panel  = run...
+//   run    = coarse... group...
+//   coarse = scale[16] offset[16]              for each plane that has codes
+//   group  = scale[16] zero[16] offset[16] fields... block...
+//   fields = 16 codes of a plane, bit after bit
 //   block  = step...
 //   step   = slice...        8 columns of all 16 rows
 //
@@ -17,6 +21,11 @@
 // bits are a slice of the low four and a slice of the fifth. So any width is
 // stored without waste, and a shift and a mask give a register of a slice's
 // codes, one to a byte. Padding is zero.
+//
+// With a book, a step is 16 fields instead, one for each row.
+//
+// A sparse weight is 32-bit words: where the entries of each row start, their
+// number, and then the entries, each a column and a float.
 
 #ifndef HUSK_SUPPORT_PACKEDLAYOUT_H
 #define HUSK_SUPPORT_PACKEDLAYOUT_H
@@ -26,6 +35,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -45,7 +55,7 @@ constexpr Term toTerm(Plane plane) { return static_cast<Term>(plane + 1); }
 /// Whether the runtime finds it in a weight's values, which may change.
 constexpr bool isMeasured(Cause cause) { return cause <= Cause::Overwritten; }
 
-/// Why a weight stays unfused, or with `Cause::Absent` that it does not.
+/// Why a weight has no packed copy, or with `Cause::Absent` that it has one.
 struct Obstacle {
   Obstacle(Cause cause = Cause::Absent, Term term = Term::Whole,
            std::string_view detail = {})
@@ -65,8 +75,8 @@ struct Obstacle {
   std::string detail;
 };
 
-inline constexpr std::array<std::string_view, 5> kCodingNames = {
-    "integer", "table", "exact_table", "e4m3", "e5m2"};
+inline constexpr std::array<std::string_view, 7> kCodingNames = {
+    "integer", "table", "exact_table", "e4m3", "e5m2", "e8m0", "sparse"};
 
 constexpr std::string_view getName(Coding coding) {
   return kCodingNames[static_cast<size_t>(coding)];
@@ -85,6 +95,56 @@ constexpr int64_t getBytes(PlaneType type) {
 }
 
 constexpr int64_t ceilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/// A plane that is itself codes with coarser planes. See `#husk.coded`.
+struct CodedPlane {
+  /// The floats of its key. A table starts at `Entries`.
+  enum Key : uint8_t { Step, First, Addend, Entries = 16 };
+
+  /// 0 for a plane that has no codes.
+  int64_t bits = 0;
+  Coding coding = Coding::Integer;
+  PlaneType scale = PlaneType::Absent, offset = PlaneType::Absent;
+
+  bool operator==(const CodedPlane &) const = default;
+  explicit constexpr operator bool() const { return bits != 0; }
+
+  constexpr int64_t getKeyFloats() const {
+    if (coding == Coding::ExactTable)
+      return Entries + std::max<int64_t>(16, int64_t{1} << bits);
+    return bits ? Entries : 0;
+  }
+  /// For one row.
+  constexpr int64_t getCoarseBytes() const {
+    return getBytes(scale) + getBytes(offset);
+  }
+};
+
+/// Vectors of codes that are stored by their numbers. See `#husk.book`.
+///
+/// A field stands for 8 columns. It has the number of each vector, and then the
+/// signs. An entry is a word with the code of column `c` in the nibble
+/// `getNibble(c)`.
+struct Book {
+  /// So that a field lies within the four bytes from its first on.
+  static constexpr int64_t kMaxFieldBits = 26, kMaxBits = 13;
+
+  /// 0 for a weight that has no book.
+  int64_t columns = 0;
+  int64_t bits = 0, signs = 0, mirror = 0;
+
+  bool operator==(const Book &) const = default;
+  explicit constexpr operator bool() const { return columns != 0; }
+
+  static constexpr int64_t getNibble(int64_t column) {
+    return column % 4 * 2 + column / 4;
+  }
+  constexpr int64_t getSignsBit() const { return 8 / columns * bits; }
+  constexpr int64_t getFieldBits() const { return getSignsBit() + signs; }
+  constexpr int64_t getEntries() const {
+    return columns ? std::max<int64_t>(16, int64_t{1} << bits) : 0;
+  }
+};
 
 /// See `#husk.layout` for the meaning of the fields.
 struct PackedLayout {
@@ -107,9 +167,18 @@ struct PackedLayout {
   std::array<PlaneType, 3> planes = {};
   bool hasOrder = false;
   bool hasFactors = false;
+  std::array<CodedPlane, 3> coded = {};
+  int64_t run = 0;
+  Book book = {};
 
   bool operator==(const PackedLayout &) const = default;
 
+  constexpr bool has(Plane plane) const {
+    return planes[plane] != PlaneType::Absent || coded[plane];
+  }
+  constexpr bool hasCodedPlane() const {
+    return coded[Scale] || coded[Zero] || coded[Offset];
+  }
   constexpr bool isNarrow() const { return bits <= 4; }
   constexpr bool isFloat8() const {
     return coding == Coding::E4M3 || coding == Coding::E5M2;
@@ -125,9 +194,32 @@ struct PackedLayout {
       return 0;
     return std::max(kShuffleEntries, int64_t{1} << bits);
   }
+  /// Where the book and the key of `plane` start, in bytes.
+  constexpr int64_t getBookStart() const { return 4 * getTableEntries(); }
+  constexpr int64_t getKeyStart(size_t plane) const {
+    int64_t bytes = getBookStart() + 4 * book.getEntries();
+    for (size_t earlier = 0; earlier < plane; ++earlier)
+      bytes += 4 * coded[earlier].getKeyFloats();
+    return bytes;
+  }
+  /// The bits of the codes, and the bytes of the coarser planes, that a row has
+  /// for the planes before `plane`.
+  constexpr int64_t getCodedBits(size_t plane = kPlanes.size()) const {
+    int64_t total = 0;
+    for (size_t earlier = 0; earlier < plane; ++earlier)
+      total += coded[earlier].bits;
+    return total;
+  }
+  constexpr int64_t getCoarseBytes(size_t plane = kPlanes.size()) const {
+    int64_t total = 0;
+    for (size_t earlier = 0; earlier < plane; ++earlier)
+      total += coded[earlier].getCoarseBytes();
+    return total;
+  }
+
   /// Where `order`, `factors` and the first panel start, in bytes. The first
   /// two have a 32-bit word for each column.
-  constexpr int64_t getOrderStart() const { return 4 * getTableEntries(); }
+  constexpr int64_t getOrderStart() const { return getKeyStart(coded.size()); }
   constexpr int64_t getFactorsStart(int64_t columns) const {
     return getOrderStart() + (hasOrder ? getVectorBytes(columns) : 0);
   }
@@ -159,7 +251,17 @@ struct PackedLayout {
     return ceilDiv(getGroupColumns(columns), getBlockColumns());
   }
 
-  constexpr int64_t getStepBytes() const { return kStepCodes * bits / 8; }
+  constexpr int64_t getNumRuns(int64_t columns) const {
+    return run ? ceilDiv(getNumGroups(columns), run) : 1;
+  }
+
+  /// What a row takes for 8 columns.
+  constexpr int64_t getStepBits() const {
+    return book ? book.getFieldBits() : kStepColumns * bits;
+  }
+  constexpr int64_t getStepBytes() const {
+    return kPanelRows * getStepBits() / 8;
+  }
   constexpr int64_t getBlockBytes() const {
     return getBlockColumns() / kStepColumns * getStepBytes();
   }
@@ -170,16 +272,23 @@ struct PackedLayout {
       bytes += kPanelRows * getBytes(planes[earlier]);
     return bytes;
   }
-  /// Where the first block starts within a group.
+  /// Where the codes of `plane`, and the first block, start within a group.
+  constexpr int64_t getFieldsStart(size_t plane) const {
+    return getPlaneStart(planes.size()) + kPanelRows * getCodedBits(plane) / 8;
+  }
   constexpr int64_t getCodesStart() const {
-    return getPlaneStart(planes.size());
+    return getFieldsStart(coded.size());
   }
   constexpr int64_t getGroupBytes(int64_t columns) const {
     return getCodesStart() + getBlocksPerGroup(columns) * getBlockBytes();
   }
   constexpr int64_t getPanelBytes(int64_t columns) const {
-    return getNumGroups(columns) * getGroupBytes(columns);
+    return getNumGroups(columns) * getGroupBytes(columns) +
+           getNumRuns(columns) * kPanelRows * getCoarseBytes();
   }
+  /// What follows the last panel, since fields are loaded with their
+  /// neighbours.
+  constexpr int64_t getTailBytes() const { return book ? 64 : 0; }
 
   /// The place of a row and column among the codes of a step. A slice of `s`
   /// bits has `16 * s` bytes, and fills the low bits of all of them first.
@@ -198,9 +307,25 @@ struct PackedLayout {
   }
 
   static PackedLayout read(const schema::LayoutT &own) {
-    return {own.bits,      own.group,      own.base,
-            own.spacing,   own.coding,     {own.scale, own.zero, own.offset},
-            own.has_order, own.has_factors};
+    auto readCoded = [](const std::unique_ptr<schema::CodedPlaneT> &plane) {
+      return plane ? CodedPlane{plane->bits, plane->coding, plane->scale,
+                                plane->offset}
+                   : CodedPlane();
+    };
+    return {own.bits,
+            own.group,
+            own.base,
+            own.spacing,
+            own.coding,
+            {own.scale, own.zero, own.offset},
+            own.has_order,
+            own.has_factors,
+            {readCoded(own.coded_scale), readCoded(own.coded_zero),
+             readCoded(own.coded_offset)},
+            own.run,
+            own.book ? Book{own.book->columns, own.book->bits, own.book->signs,
+                            own.book->mirror}
+                     : Book()};
   }
   void write(schema::LayoutT &own) const {
     own.bits = bits;
@@ -213,6 +338,24 @@ struct PackedLayout {
     own.offset = planes[Offset];
     own.has_order = hasOrder;
     own.has_factors = hasFactors;
+    own.run = run;
+    std::array stored = {&own.coded_scale, &own.coded_zero, &own.coded_offset};
+    for (Plane plane : kPlanes) {
+      if (!coded[plane])
+        continue;
+      auto &to = *stored[plane] = std::make_unique<schema::CodedPlaneT>();
+      to->bits = coded[plane].bits;
+      to->coding = coded[plane].coding;
+      to->scale = coded[plane].scale;
+      to->offset = coded[plane].offset;
+    }
+    if (!book)
+      return;
+    own.book = std::make_unique<schema::BookT>();
+    own.book->columns = book.columns;
+    own.book->bits = book.bits;
+    own.book->signs = book.signs;
+    own.book->mirror = book.mirror;
   }
 };
 

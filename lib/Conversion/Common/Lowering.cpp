@@ -4,6 +4,8 @@
 #include "Common/Lowering.h"
 #include "husk/Dialect/Husk/Analysis/RowOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace mlir;
 using namespace husk;
@@ -94,10 +96,97 @@ Value husk::multiplySizes(ImplicitLocOpBuilder &builder, ValueRange sizes) {
   return product;
 }
 
+static int64_t getSpan(ArrayRef<int64_t> shape, ArrayRef<int64_t> strides) {
+  int64_t span = 1;
+  for (auto [size, stride] : llvm::zip(shape, strides))
+    span += size > 1 ? (size - 1) * stride : 0;
+  return span;
+}
+
+/// A launch copies any other tensor.
+static bool isReadInPlace(husk::TensorType tensor) {
+  SmallVector<int64_t> strides = tensor.computeStrides();
+  for (auto [size, stride] : llvm::zip(tensor.getShape(), strides))
+    if (size > 1 && stride < 0)
+      return false;
+  return !tensor.isContiguous() &&
+         getSpan(tensor.getShape(), strides) <= DecodeOp::kMaxElements;
+}
+
+SmallVector<int64_t> husk::getMemoryStrides(husk::TensorType tensor) {
+  SmallVector<int64_t> strides = isReadInPlace(tensor)
+                                     ? tensor.computeStrides()
+                                     : computeSuffixProduct(tensor.getShape());
+  for (auto [size, stride] : llvm::zip(tensor.getShape(), strides))
+    stride = size > 1 ? stride : 0;
+  return strides;
+}
+
+int64_t husk::getMemorySize(husk::TensorType tensor) {
+  return getSpan(tensor.getShape(), getMemoryStrides(tensor));
+}
+
+TensorValue husk::getMemory(TorchBuilder &b, TensorValue tensor) {
+  husk::TensorType type = tensor.getType();
+  if (!isReadInPlace(type))
+    return tensor;
+  int64_t size = getMemorySize(type);
+  return b.call(aten::AsStrided,
+                {tensor, b.getI64ArrayAttr(size), b.getI64ArrayAttr(1)},
+                type.getDense(size, type.getElementType()), /*isView=*/true);
+}
+
+SmallVector<DecodeOp> husk::findDecodings(ModuleOp module, bool isOnGPU) {
+  SmallVector<DecodeOp> found;
+  module.walk([&](DecodeOp op) {
+    if (isGPU(op.getType().getDevice()) == isOnGPU)
+      found.push_back(op);
+  });
+  return found;
+}
+
+std::string husk::describeKernel(DecodeOp op) {
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  stream << op.isLookup() << op.getType().getElementType() << op.getRows()
+         << 'x' << op.getColumns();
+  llvm::interleaveComma(op.getTensors().getTypes(), stream);
+  DenseMap<Value, size_t> numbers;
+  for (Value argument : op.getBody().getArguments())
+    numbers.try_emplace(argument, numbers.size());
+  for (Operation &inner : op.getBody().front()) {
+    stream << inner.getName() << inner.getPropertiesAsAttribute();
+    for (Value operand : inner.getOperands())
+      stream << ' ' << numbers.at(operand);
+    for (Value result : inner.getResults()) {
+      numbers.try_emplace(result, numbers.size());
+      stream << result.getType();
+    }
+  }
+  return text;
+}
+
+void husk::reportKernel(DecodeOp op, StringAttr kernel) {
+  auto entry = op->getParentOfType<func::FuncOp>();
+  auto list = entry->getAttrOfType<ArrayAttr>(kProductsAttr);
+  uint64_t number = op.getUse().value_or(UINT64_MAX);
+  if (!list || number >= list.size())
+    return;
+  SmallVector<Attribute> uses(list.getValue());
+  auto use = cast<UseAttr>(uses[number]);
+  uses[number] = UseAttr::get(op.getContext(), use.getRows(), use.getColumns(),
+                              use.getLookup(), use.getLine(), use.getSource(),
+                              use.getObstacle(), use.getOp(), use.getOpLine(),
+                              use.getBits(), kernel, use.getCorrected(),
+                              use.getRotated(), nullptr, nullptr);
+  entry->setAttr(kProductsAttr, ArrayAttr::get(op.getContext(), uses));
+}
+
 std::string husk::getCodesName(const PackedLayout &layout) {
   std::string name(layout.coding == Coding::Integer ? "int"
                                                     : getName(layout.coding));
-  return layout.isFloat8() ? name : name + std::to_string(layout.bits);
+  return layout.coding >= Coding::E4M3 ? name
+                                       : name + std::to_string(layout.bits);
 }
 
 std::string husk::getKernelName(const PackedLayout &layout, Type activation) {
@@ -114,6 +203,22 @@ std::string husk::getKernelName(const PackedLayout &layout, Type activation) {
     if (layout.planes[plane] != PlaneType::Absent)
       stream << '_' << kPlaneNames[plane] << '_'
              << getName(layout.planes[plane]);
+  for (Plane plane : kPlanes) {
+    const CodedPlane &own = layout.coded[plane];
+    if (!own)
+      continue;
+    stream << '_' << kPlaneNames[plane] << '_'
+           << getCodesName({.bits = own.bits, .coding = own.coding});
+    if (own.scale != PlaneType::Absent)
+      stream << "_times_" << getName(own.scale);
+    if (own.offset != PlaneType::Absent)
+      stream << "_plus_" << getName(own.offset);
+  }
+  if (layout.run)
+    stream << "_r" << layout.run;
+  if (const Book &book = layout.book)
+    stream << "_book" << book.columns << 'x' << book.bits << 's' << book.signs
+           << 'm' << book.mirror;
   stream << (layout.hasOrder ? "_order" : "")
          << (layout.hasFactors ? "_factors" : "");
   return name;

@@ -9,6 +9,7 @@
 namespace husk {
 
 /// A `husk.dequant_matmul` or a `husk.dequant_rows`, and its measured weight.
+/// Or a `husk.decode`, which has none.
 struct WeightUse {
   TensorValue getInput() const {
     return llvm::cast<TensorValue>(op->getOperand(0));
@@ -56,6 +57,22 @@ Allocation allocateResult(TorchBuilder &b, MapOp op, mlir::ValueRange inputs);
 /// The product of `sizes`, which are i64.
 mlir::Value multiplySizes(mlir::ImplicitLocOpBuilder &builder,
                           mlir::ValueRange sizes);
+
+/// How the kernel of a `husk.decode` finds the elements of `tensor` in what
+/// `getMemory` gives, and how many elements that has.
+llvm::SmallVector<int64_t> getMemoryStrides(TensorType tensor);
+int64_t getMemorySize(TensorType tensor);
+/// A contiguous view of all the memory that `tensor` spans, or `tensor`.
+TensorValue getMemory(TorchBuilder &b, TensorValue tensor);
+
+/// The ops on GPUs, or else on the CPU.
+llvm::SmallVector<DecodeOp> findDecodings(mlir::ModuleOp module, bool isOnGPU);
+
+/// Equal for the ops that one kernel can serve.
+std::string describeKernel(DecodeOp op);
+
+/// Adds to the entry function's report the kernel that `op` has got.
+void reportKernel(DecodeOp op, mlir::StringAttr kernel);
 
 /// What a layout's codes are, such as "int4", "table4" or "e4m3".
 std::string getCodesName(const PackedLayout &layout);

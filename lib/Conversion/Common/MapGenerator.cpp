@@ -59,6 +59,8 @@ struct RowGenerator {
   Expr compute(Operation *op, Piece piece);
   Expr makeConstant(arith::ConstantOp op, int64_t lanes);
   Expr reduce(vector::ReductionOp op);
+  Expr widen(Expr stored, Type type);
+  Expr narrow(Expr floats, Type type);
 
   ExprBuilder &b;
   MapTarget &target;
@@ -99,9 +101,26 @@ Expr RowGenerator::makeConstant(arith::ConstantOp op, int64_t lanes) {
     value = splat.getSplatValue<Attribute>();
   if (auto flag = dyn_cast<BoolAttr>(value))
     return b.constant(VectorType::get(lanes, b.getI1Type()), -flag.getValue());
-  return target.narrow(b.constant(VectorType::get(lanes, b.getF32Type()),
-                                  cast<FloatAttr>(value).getValueAsDouble()),
-                       getElementTypeOrSelf(op.getType()));
+  if (auto code = dyn_cast<IntegerAttr>(value))
+    return b.constant(VectorType::get(lanes, code.getType()),
+                      static_cast<double>(code.getInt()));
+  return narrow(b.constant(VectorType::get(lanes, b.getF32Type()),
+                           cast<FloatAttr>(value).getValueAsDouble()),
+                getElementTypeOrSelf(op.getType()));
+}
+
+Expr RowGenerator::widen(Expr stored, Type type) {
+  if (type.isInteger())
+    return stored.convert(b.getI32Type()).convert(b.getF32Type());
+  return isCodeType(type) ? widenFloat8(b, stored, cast<FloatType>(type))
+                          : target.widen(stored, type);
+}
+
+Expr RowGenerator::narrow(Expr floats, Type type) {
+  if (type.isInteger())
+    return floats.convert(b.getI32Type()).convert(type);
+  return isCodeType(type) ? roundToFloat8(b, floats, cast<FloatType>(type))
+                          : target.narrow(floats, type);
 }
 
 Expr RowGenerator::compute(Operation *op, Piece piece) {
@@ -118,12 +137,14 @@ Expr RowGenerator::compute(Operation *op, Piece piece) {
         return isInside ? evaluate(own.getValueToStore(), within)
                         : evaluate(own.getDest(), piece);
       })
-      .Case([&](arith::ExtFOp own) {
-        return target.widen(getOperand(), getElementTypeOrSelf(own.getIn()));
+      .Case<arith::ExtFOp, arith::SIToFPOp>([&](auto own) {
+        return widen(getOperand(), getElementTypeOrSelf(own.getIn()));
       })
-      .Case([&](arith::TruncFOp own) {
-        return target.narrow(getOperand(), getElementTypeOrSelf(own.getOut()));
+      .Case<arith::TruncFOp, arith::FPToSIOp>([&](auto own) {
+        return narrow(getOperand(), getElementTypeOrSelf(own.getOut()));
       })
+      .Case([&](math::RoundEvenOp) { return computeRound(b, getOperand()); })
+      .Case([&](math::FloorOp) { return computeFloor(b, getOperand()); })
       .Case([&](math::AbsFOp) {
         return (getOperand().bitcast(b.getI32Type()) & INT32_MAX)
             .bitcast(b.getF32Type());

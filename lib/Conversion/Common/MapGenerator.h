@@ -10,7 +10,7 @@
 namespace husk {
 
 /// What a target does for one row. Values are vectors of some lanes, in the
-/// form in which the target stores their element type.
+/// form in which the target stores their element type. Codes are bytes.
 class MapTarget {
 public:
   /// Some adjacent elements, which start `step` after the position `first`.
@@ -36,7 +36,7 @@ public:
   /// One lane with the result over all that have visited pieces of the row.
   virtual Expr reduceLanes(Reduction kind, Expr floats) = 0;
 
-  /// From elements of `type` to f32, and back.
+  /// From activations of `type` to f32, and back.
   virtual Expr widen(Expr stored, mlir::Type type) = 0;
   virtual Expr narrow(Expr floats, mlir::Type type) = 0;
 };

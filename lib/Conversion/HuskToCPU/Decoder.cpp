@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Decoder.h"
+#include "Common/Functions.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
@@ -40,12 +41,27 @@ Decoder::Decoder(KernelBuilder &b, const KernelSpec &spec, const Blocks &blocks,
   Expr vectorBytes = blocks.columns.ceilDiv(kCacheLine / 4) * kCacheLine;
   factorsStart = vectorBytes * layout.hasOrder + layout.getOrderStart();
   panelsStart = vectorBytes * layout.hasFactors + factorsStart;
-  panelBytes = blocks.numGroups * layout.getCodesStart() +
-               blocks.count * layout.getBlockBytes();
+  panelBytes =
+      blocks.numGroups * layout.getCodesStart() +
+      blocks.count * layout.getBlockBytes() +
+      (layout.run ? blocks.numGroups.ceilDiv(layout.run) : b.index(1)) *
+          (kPanelRows * layout.getCoarseBytes());
+  Type f32 = b.getF32Type(), i32 = b.getI32Type();
+  if (layout.book)
+    book = b.view(weight, b.index(layout.getBookStart()),
+                  b.index(layout.book.getEntries()), i32);
+  for (Plane plane : kPlanes) {
+    if (!layout.coded[plane])
+      continue;
+    keys[plane] = b.view(weight, b.index(layout.getKeyStart(plane)),
+                         b.index(layout.coded[plane].getKeyFloats()), f32);
+    for (int64_t number = 0; number <= CodedPlane::Addend; ++number)
+      numbers[plane].push_back(
+          b.splat(b.load(keys[plane], b.index(number)), unit.lanes));
+  }
   if (!layout.getTableEntries())
     return;
 
-  Type f32 = b.getF32Type(), i32 = b.getI32Type();
   table = b.view(weight, b.index(0), b.index(layout.getTableEntries()), f32);
   if (!layout.isNarrow() || unit.byteLookup.empty())
     return;
@@ -76,6 +92,13 @@ Expr Decoder::lookUp(Expr bytes, Expr codes) {
 
 SmallVector<Strip> Decoder::getStrips(Expr panel, Expr block) const {
   Expr start = panelsStart + panel * panelBytes, group = blocks.getGroup(block);
+  Expr coarse = start;
+  if (int64_t bytes = kPanelRows * layout.getCoarseBytes()) {
+    Expr run = layout.run ? b.emit<arith::DivUIOp>(group, b.index(layout.run))
+                          : b.index(0);
+    start = start + (run + 1) * bytes;
+    coarse = coarse + run * (bytes + layout.run * layout.getGroupBytes(1));
+  }
   Expr planes = start + group * layout.getGroupBytes(1);
   Expr codes = start + block * layout.getBlockBytes() +
                (group + 1) * layout.getCodesStart();
@@ -83,7 +106,7 @@ SmallVector<Strip> Decoder::getStrips(Expr panel, Expr block) const {
     codes = planes + layout.getCodesStart();
   SmallVector<Strip> strips;
   for (int64_t firstRow = 0; firstRow < kPanelRows; firstRow += unit.lanes)
-    strips.push_back({planes, codes, firstRow});
+    strips.push_back({coarse, planes, codes, firstRow});
   return strips;
 }
 
@@ -118,42 +141,128 @@ void Decoder::storeStep(Expr floats, Expr output, Expr rowStart, Expr first,
                             b.mask(kCount, valid), values);
 }
 
-Expr Decoder::loadPlaneBytes(const Strip &strip, Plane plane) {
-  int64_t size = getBytes(layout.planes[plane]);
-  return b.load(weight,
-                strip.planes +
-                    (layout.getPlaneStart(plane) + strip.firstRow * size),
-                unit.lanes * size);
+/// Of 16 fields of `bits` bits from the byte `start` on, those of `strip`.
+Expr Decoder::loadFields(const Strip &strip, Expr start, int64_t bits) {
+  Type i32 = b.getI32Type();
+  if (bits == 8)
+    return b.load(weight, start + strip.firstRow, unit.lanes).convert(i32) &
+           0xFF;
+  // Whole words need no shuffle of bytes.
+  int64_t grain = 32 % bits ? 8 : 32;
+  int64_t first = strip.firstRow * bits / grain * grain / 8;
+  auto count = static_cast<int64_t>(llvm::PowerOf2Ceil(std::max<int64_t>(
+      4, ceilDiv((strip.firstRow + unit.lanes) * bits, 8) - first)));
+  SmallVector<int64_t> places;
+  SmallVector<int32_t> shifts;
+  for (int64_t row : llvm::seq(strip.firstRow, strip.firstRow + unit.lanes)) {
+    for (int64_t byte = 0; byte < 4; ++byte)
+      places.push_back(
+          std::min(row * bits / grain * grain / 8 - first + byte, count - 1));
+    shifts.push_back(static_cast<int32_t>(row * bits % grain));
+  }
+  Expr bytes = b.load(weight, start + first, count);
+  return bytes.shuffle(bytes, places).bitcast(i32).shiftDown(b.words(shifts)) &
+         ((1 << bits) - 1);
 }
 
-Expr Decoder::loadIntegerPlane(const Strip &strip, Plane plane) {
-  Expr words = loadPlaneBytes(strip, plane).convert(b.getI32Type());
-  return layout.planes[plane] == PlaneType::U8 ? words & 0xFF : words;
+Expr Decoder::loadIntegers(const Strip &strip, Expr start, PlaneType type) {
+  Expr words = b.load(weight, start + strip.firstRow, unit.lanes)
+                   .convert(b.getI32Type());
+  return type == PlaneType::U8 ? words & 0xFF : words;
+}
+
+/// Of 16 numbers of `type` from the byte `start` on, those of `strip` in f32.
+Expr Decoder::loadNumbers(const Strip &strip, Expr start, PlaneType type) {
+  int64_t size = getBytes(type);
+  if (size <= 1)
+    return size ? loadIntegers(strip, start, type).convert(b.getF32Type())
+                : Expr();
+  return b.widen(
+      b.load(weight, start + strip.firstRow * size, unit.lanes * size),
+      type == PlaneType::BF16  ? Type(b.getBF16Type())
+      : type == PlaneType::F16 ? b.getF16Type()
+                               : b.getF32Type());
+}
+
+/// From the bytes of `coding`, each sign-extended to 16 bits, to float16.
+static Expr spreadFloat8(Expr halves, Coding coding) {
+  // One bit less of shift puts a copy of the sign where the exponent starts.
+  return coding == Coding::E5M2 ? halves << 8 : (halves << 7) & ~0x4000;
+}
+
+Expr Decoder::loadCodedPlane(const Strip &strip, Plane plane) {
+  const CodedPlane &own = layout.coded[plane];
+  Type f32 = b.getF32Type();
+  Expr start = strip.planes + layout.getFieldsStart(plane);
+  Expr codes = loadFields(strip, start, own.bits), value;
+  if (own.coding == Coding::Integer)
+    value = codes.convert(f32);
+  else if (own.coding == Coding::ExactTable)
+    value = b.gather(keys[plane], b.index(CodedPlane::Entries), codes);
+  else if (own.coding == Coding::E8M0)
+    value = (codes << 23).max(codes.like(0x1p22)).bitcast(f32);
+  else
+    value =
+        b.widen(spreadFloat8(b.load(weight, start + strip.firstRow, unit.lanes)
+                                 .convert(b.getI16Type()),
+                             own.coding),
+                b.getF16Type());
+  value = b.fma(value, numbers[plane][CodedPlane::Step],
+                numbers[plane][CodedPlane::First]);
+
+  Expr coarse = strip.coarse + kPanelRows * layout.getCoarseBytes(plane);
+  Expr scale = loadNumbers(strip, coarse, own.scale);
+  Expr offset =
+      loadNumbers(strip, coarse + kPanelRows * getBytes(own.scale), own.offset);
+  offset = offset ? offset : numbers[plane][CodedPlane::Addend];
+  return scale ? b.fma(value, scale, offset) : value + offset;
 }
 
 Expr Decoder::loadPlane(const Strip &strip, Plane plane) {
-  switch (layout.planes[plane]) {
-  case PlaneType::Absent:
-    return {};
-  case PlaneType::BF16:
-    return b.widen(loadPlaneBytes(strip, plane), b.getBF16Type());
-  case PlaneType::F16:
-    return b.widen(loadPlaneBytes(strip, plane), b.getF16Type());
-  case PlaneType::F32:
-    return b.widen(loadPlaneBytes(strip, plane), b.getF32Type());
-  default:
-    return loadIntegerPlane(strip, plane).convert(b.getF32Type());
-  }
+  return layout.coded[plane]
+             ? loadCodedPlane(strip, plane)
+             : loadNumbers(strip, strip.planes + layout.getPlaneStart(plane),
+                           layout.planes[plane]);
 }
 
 Expr Decoder::loadBase(const Strip &strip) {
   Expr base = b.words(SmallVector<int32_t>(unit.lanes, layout.base));
-  return layout.hasIntegerZero() ? base - loadIntegerPlane(strip, Zero) : base;
+  if (!layout.hasIntegerZero())
+    return base;
+  return base - loadIntegers(strip, strip.planes + layout.getPlaneStart(Zero),
+                             layout.planes[Zero]);
+}
+
+/// As `loadCodes`.
+Expr Decoder::loadFromBook(const Strip &strip, Expr step, int64_t column) {
+  constexpr int64_t kOnes = 0x01010101;
+  const Book &own = layout.book;
+  int64_t quad = column / 4, vector = column / own.columns;
+  Expr fields = loadFields(strip, strip.codes + step * layout.getStepBytes(),
+                           own.getFieldBits());
+  Expr codes =
+      b.gather(book, b.index(0),
+               fields.shiftDown(vector * own.bits) & ((1 << own.bits) - 1));
+  if (own.columns == 8)
+    codes = codes.shiftDown(4 * quad) & 15 * kOnes;
+  if (own.signs) {
+    // The product moves each of four bits to a byte of its own.
+    Expr signs = completeSigns(fields.shiftDown(own.getSignsBit()), own);
+    Expr ones = ((signs.shiftDown(4 * quad) & 15) * 0x00204081) & kOnes;
+    codes = (codes ^ ((ones << 4) - ones)) - ones * (15 - own.mirror);
+  }
+  SmallVector<int64_t> places(4 * unit.lanes);
+  for (int64_t byte = 0; byte < std::ssize(places); ++byte)
+    places[layout.getPlace(byte / 4, byte % 4)] = byte;
+  codes = codes.bitcast(b.getI8Type());
+  return codes.shuffle(codes, places);
 }
 
 /// The codes of the four columns among which `column` is, as bytes in the order
 /// of their places.
 Expr Decoder::loadCodes(const Strip &strip, Expr step, int64_t column) {
+  if (layout.book)
+    return loadFromBook(strip, step, column);
   int64_t place = layout.getPlace(strip.firstRow, column / 4 * 4);
   Expr codes = b.words(SmallVector<int32_t>(unit.lanes, 0));
   int64_t lowerBits = 0;
@@ -193,10 +302,9 @@ Expr Decoder::loadFloat8(const Strip &strip, Expr step, int64_t column) {
   // A whole column at once, which its strips then share.
   Expr position =
       strip.codes + step * layout.getStepBytes() + layout.getPlace(0, column);
-  Expr halves = b.load(weight, position, kPanelRows).convert(b.getI16Type());
-  // One bit less of shift puts a copy of the sign where the exponent starts.
-  halves =
-      layout.coding == Coding::E5M2 ? halves << 8 : (halves << 7) & ~0x4000;
+  Expr halves =
+      spreadFloat8(b.load(weight, position, kPanelRows).convert(b.getI16Type()),
+                   layout.coding);
   auto rows = llvm::seq(strip.firstRow, strip.firstRow + unit.lanes);
   return b.widen(halves.shuffle(halves, llvm::to_vector(rows)), b.getF16Type());
 }

@@ -23,8 +23,8 @@ struct Blocks {
 
 /// As many rows of a panel as a register has lanes, within one block.
 struct Strip {
-  /// The first bytes of the block's group and of the block.
-  Expr planes, codes;
+  /// The first bytes of the block's run, of its group and of the block.
+  Expr coarse, planes, codes;
   int64_t firstRow = 0;
 };
 
@@ -63,8 +63,11 @@ public:
 
 private:
   Expr loadCodes(const Strip &strip, Expr step, int64_t column);
-  Expr loadIntegerPlane(const Strip &strip, Plane plane);
-  Expr loadPlaneBytes(const Strip &strip, Plane plane);
+  Expr loadFields(const Strip &strip, Expr start, int64_t bits);
+  Expr loadFromBook(const Strip &strip, Expr step, int64_t column);
+  Expr loadIntegers(const Strip &strip, Expr start, PlaneType type);
+  Expr loadNumbers(const Strip &strip, Expr start, PlaneType type);
+  Expr loadCodedPlane(const Strip &strip, Plane plane);
   Expr loadValues(const Strip &strip, Expr step, int64_t column);
   Expr loadFloat8(const Strip &strip, Expr step, int64_t column);
   Expr loadFloats(const Strip &strip, Expr step, int64_t column);
@@ -83,6 +86,10 @@ private:
   /// of the rounded entries.
   Expr table, tableUnit;
   Exprs exactBytes, roundedBytes;
+  Expr book;
+  /// For each plane that has codes: its key, and the numbers at its start.
+  std::array<Expr, kPlanes.size()> keys;
+  std::array<Exprs, kPlanes.size()> numbers;
 };
 
 } // namespace husk

@@ -8,6 +8,7 @@
 #include "husk/Dialect/Husk/Analysis/Entry.h"
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -60,11 +61,6 @@ private:
                     KernelSpec spec);
   LaunchOp multiplyTransposed(Value input, Value rows, Value result,
                               PackOp pack, KernelSpec spec);
-  Value divideUp(Value count, int64_t size) {
-    return b.createOrFold<arith::FloorDivSIOp>(
-        b.createOrFold<arith::AddIOp>(count, constant(size - 1)),
-        constant(size));
-  }
   Value constant(int64_t value) {
     return arith::ConstantIntOp::create(b, value, 64);
   }
@@ -77,16 +73,52 @@ private:
 
 } // namespace
 
-SymbolRefAttr Lowering::getKernel(StringRef prefix, Generator generate,
-                                  const KernelSpec &spec) {
-  StringAttr symbol =
-      b.getStringAttr(prefix + getKernelName(spec.layout, spec.activation) +
-                      (spec.precision == Precision::Exact ? "_exact" : "") +
-                      (spec.then ? "_" + stringifyEnum(*spec.then).str() : ""));
+SymbolRefAttr husk::getKernel(ModuleOp kernels, const Twine &name,
+                              function_ref<void(StringRef)> generate) {
+  auto symbol = StringAttr::get(kernels.getContext(), name);
   if (!kernels.lookupSymbol(symbol))
-    generate(kernels, symbol, spec);
+    generate(symbol);
   return SymbolRefAttr::get(kernels.getSymNameAttr(),
                             FlatSymbolRefAttr::get(symbol));
+}
+
+SymbolRefAttr Lowering::getKernel(StringRef prefix, Generator generate,
+                                  const KernelSpec &spec) {
+  return husk::getKernel(
+      kernels,
+      prefix + getKernelName(spec.layout, spec.activation) +
+          (spec.precision == Precision::Exact ? "_exact" : "") +
+          (spec.then ? "_" + stringifyEnum(*spec.then).str() : ""),
+      [&](StringRef name) { generate(kernels, name, spec); });
+}
+
+std::pair<Value, Value> husk::launchTiling(ImplicitLocOpBuilder &b,
+                                           ModuleOp kernels,
+                                           const VectorUnit &unit,
+                                           TensorValue input, Value rows,
+                                           int64_t width) {
+  auto constant = [&](int64_t value) -> Value {
+    return arith::ConstantIntOp::create(b, value, 64);
+  };
+  auto divideUp = [&](Value count, int64_t size) {
+    return b.createOrFold<arith::FloorDivSIOp>(
+        b.createOrFold<arith::AddIOp>(count, constant(size - 1)),
+        constant(size));
+  };
+  KernelSpec spec{{}, input.getType().getElementType(), unit};
+  int64_t tileRows = TransposedTiling(unit).tileRows;
+  int64_t tileSize = tileRows * llvm::alignTo(width, PackedLayout::kPanelRows);
+  Value numTiles = divideUp(rows, tileRows);
+  Value tiles = AllocOp::create(
+      b, husk::TensorType::get(ShapedType::kDynamic, b.getF32Type()),
+      b.createOrFold<arith::MulIOp>(numTiles, constant(tileSize)));
+  SymbolRefAttr kernel = getKernel(
+      kernels, "tile_" + getKernelName({}, spec.activation),
+      [&](StringRef name) { generateTileKernel(kernels, name, spec); });
+  LaunchOp::create(b, kernel, numTiles,
+                   constant(ceilDiv(kPrepareGrain, tileSize)),
+                   ValueRange{rows, constant(width)}, input, tiles);
+  return {tiles, divideUp(numTiles, TransposedTiling::kTaskTiles)};
 }
 
 /// The scratch buffer for `input`. Products of one input share it, unless their
@@ -96,6 +128,12 @@ Value Lowering::prepare(Value input, Value rows, PackOp pack, KernelSpec spec) {
   layout.base = 0;
   layout.spacing = 1;
   layout.planes = {};
+  // The order and the factors lie behind the book and the keys.
+  if (!layout.hasOrder && !layout.hasFactors) {
+    layout.coded = {};
+    layout.run = 0;
+    layout.book = {};
+  }
   SymbolRefAttr kernel = getKernel("prepare_", generatePrepareKernel, spec);
   LaunchOp &launch = prepared[{input, kernel}];
   if (launch && !layout.hasOrder && !layout.hasFactors &&
@@ -151,25 +189,16 @@ LaunchOp Lowering::multiplyTransposed(Value input, Value rows, Value result,
           columns = pack.getType().getColumns();
   int64_t tileRows = Tiling(spec.unit).tileRows;
   int64_t tileSize = tileRows * llvm::alignTo(inputs, PackedLayout::kPanelRows);
-  // It multiplies in floats at any precision, and tiles suit any layout.
+  // It multiplies in floats at any precision.
   spec.precision = Precision::Default;
-  KernelSpec anyLayout = spec;
-  anyLayout.layout = {};
-
-  Value numTiles = divideUp(rows, tileRows);
-  Value tiles = AllocOp::create(
-      b, husk::TensorType::get(ShapedType::kDynamic, b.getF32Type()),
-      b.createOrFold<arith::MulIOp>(numTiles, constant(tileSize)));
-  LaunchOp::create(b, getKernel("tile_", generateTileKernel, anyLayout),
-                   numTiles, constant(ceilDiv(kPrepareGrain, tileSize)),
-                   ValueRange{rows, constant(inputs)}, input, tiles);
+  auto [tiles, tasksDown] = launchTiling(
+      b, kernels, spec.unit, cast<TensorValue>(input), rows, inputs);
 
   const PackedLayout &layout = spec.layout;
   int64_t stored = layout.getNumGroups(columns) *
                    layout.getBlocksPerGroup(columns) * layout.getBlockColumns();
   Value tasks = b.createOrFold<arith::MulIOp>(
-      divideUp(numTiles, Tiling::kTaskTiles),
-      constant(ceilDiv(stored, Tiling::kTaskColumns)));
+      tasksDown, constant(ceilDiv(stored, Tiling::kTaskColumns)));
   return LaunchOp::create(
       b, getKernel("transposed_", generateTransposedKernel, spec), tasks,
       constant(kMultiplyGrain / (tileSize * Tiling::kTaskColumns)),
@@ -191,6 +220,14 @@ void Lowering::lower(const WeightUse &use, const KernelSpec &spec) {
   LaunchOp launch;
   if (use.isTransposed()) {
     launch = multiplyTransposed(use.getInput(), rows, result, pack, spec);
+  } else if (pack.getSparse()) {
+    constexpr int64_t kSparseGrain = 256;
+    Value outputs = constant(pack.getType().getRows());
+    launch = LaunchOp::create(
+        b, getKernel("multiply_", generateSparseKernel, spec), outputs,
+        constant(kSparseGrain),
+        ValueRange{rows, outputs, constant(pack.getType().getColumns())},
+        ValueRange{use.getInput(), pack}, result);
   } else if (auto product = dyn_cast<DequantMatmulOp>(op)) {
     launch = multiply(product, rows, result, pack, spec);
   } else {
@@ -236,7 +273,8 @@ struct ConvertHuskToCPUPass final
       else
         replaceByCall(attention, own::kAttend);
     });
-    if (uses.empty() && maps.empty() && attentions.empty())
+    SmallVector<DecodeOp> decodings = findDecodings(module, /*isOnGPU=*/false);
+    if (uses.empty() && decodings.empty() && maps.empty() && attentions.empty())
       return;
 
     auto kernels = module.lookupSymbol<ModuleOp>(kKernelModule);
@@ -252,6 +290,7 @@ struct ConvertHuskToCPUPass final
                            .unit = *unit,
                            .precision = choosePrecision(use.op, precision)});
 
+    lowerDecodings(decodings, kernels, *unit);
     for (AttentionOp attention : attentions)
       lowerAttention(attention, kernels, *unit);
     if (failed(lowerMaps(maps, kernels, *unit)))

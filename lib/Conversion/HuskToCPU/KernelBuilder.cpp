@@ -124,8 +124,10 @@ void KernelBuilder::store(Expr value, Expr buffer, Expr position, Expr valid) {
 }
 
 Type KernelBuilder::getStorageType(Type type) {
-  return type.isF16() || type.isBF16() ? IntegerType::get(type.getContext(), 16)
-                                       : type;
+  bool isNarrow = type.isFloat() && type.getIntOrFloatBitWidth() < 32;
+  return isNarrow
+             ? IntegerType::get(type.getContext(), type.getIntOrFloatBitWidth())
+             : type;
 }
 
 Expr KernelBuilder::widen(Expr stored, Type type) {

@@ -122,6 +122,11 @@ void generateTransposedKernel(mlir::ModuleOp module, llvm::StringRef name,
 void generateRowsKernel(mlir::ModuleOp module, llvm::StringRef name,
                         const KernelSpec &spec);
 
+/// Adds the kernel `(first output, end output, M, N, K, input, weight, output)`
+/// for a sparse weight.
+void generateSparseKernel(mlir::ModuleOp module, llvm::StringRef name,
+                          const KernelSpec &spec);
+
 /// Adds the kernel that `husk.map_launch` calls for `op`.
 void generateMapKernel(mlir::ModuleOp module, llvm::StringRef name, MapOp op,
                        const VectorUnit &unit);
@@ -142,6 +147,23 @@ bool hasAttentionKernel(AttentionOp op, const VectorUnit &unit);
 /// Replaces such an op by a launch, and adds its kernel to `kernels`.
 void lowerAttention(AttentionOp op, mlir::ModuleOp kernels,
                     const VectorUnit &unit);
+
+/// Replaces each of `ops` by launches, and adds their kernels to `kernels`.
+void lowerDecodings(llvm::ArrayRef<DecodeOp> ops, mlir::ModuleOp kernels,
+                    const VectorUnit &unit);
+
+/// Copies `rows` rows of `input`, each of `width` elements, into the tiles that
+/// `TransposedTiling` describes. Gives them, and the tasks for each of those
+/// across the outputs.
+std::pair<mlir::Value, mlir::Value>
+launchTiling(mlir::ImplicitLocOpBuilder &b, mlir::ModuleOp kernels,
+             const VectorUnit &unit, TensorValue input, mlir::Value rows,
+             int64_t width);
+
+/// The kernel `name`, for which `generate` is called unless it exists.
+mlir::SymbolRefAttr
+getKernel(mlir::ModuleOp kernels, const llvm::Twine &name,
+          llvm::function_ref<void(llvm::StringRef)> generate);
 
 /// Replaces each of `maps` by a launch, and adds their kernels to `kernels`.
 mlir::LogicalResult lowerMaps(llvm::ArrayRef<MapOp> maps,

@@ -190,6 +190,12 @@ Expr DeviceBuilder::exchange(Expr value, int64_t distance, Expr members) {
                             UnitAttr());
 }
 
+Expr DeviceBuilder::sumLanes(Expr value) {
+  for (int64_t distance = 1; distance < kWarpSize; distance *= 2)
+    value = value + exchange(value, distance);
+  return value;
+}
+
 void DeviceBuilder::synchronizeLanes(Expr members) {
   NVVM::SyncWarpOp::create(*this, Value(members));
 }

@@ -96,6 +96,8 @@ public:
   }
   /// The same among those lanes alone that `members` has bits for.
   Expr exchange(Expr value, int64_t distance, Expr members);
+  /// The sum of what all lanes pass.
+  Expr sumLanes(Expr value);
   void synchronizeLanes(Expr members);
   /// A word with a bit for each lane that passes true.
   Expr ballot(Expr condition);

@@ -113,6 +113,10 @@ TensorValue MapExpander::compute(Operation *op) {
       .Case<arith::DivFOp>(as(aten::Div))
       .Case<arith::NegFOp>(as(aten::Neg))
       .Case<arith::SelectOp>(as(aten::Where))
+      .Case<arith::MinimumFOp>(as(aten::Minimum))
+      .Case<arith::MaximumFOp>(as(aten::Maximum))
+      .Case<math::RoundEvenOp>(as(aten::Round))
+      .Case<math::FloorOp>(as(aten::Floor))
       .Case<math::AbsFOp>(as(aten::Abs))
       .Case<math::SqrtOp>(as(aten::Sqrt))
       .Case<math::ExpOp>(as(aten::Exp))
@@ -137,7 +141,7 @@ TensorValue MapExpander::compute(Operation *op) {
                        integer(start + getWidth(getType(part)))},
                       getType(own));
       })
-      .Default([&](Operation *) { // The two conversions are left.
+      .Default([&](Operation *) { // The conversions are left.
         return call(aten::ToCopy, op,
                     {TypeAttr::get(getElementTypeOrSelf(op->getResult(0)))});
       });

@@ -140,6 +140,16 @@ FlatSymbolRefAttr HostFunction::multiply(Tier tier) {
   return finish("multiply", multiplyAll(tier, Factor{weight, bias}, {}));
 }
 
+FlatSymbolRefAttr HostFunction::multiplySparse() {
+  Value result = allocate(outputs, spec.activation);
+  launch("multiply_" + suffix, generateSparseKernel,
+         {{compute<arith::MulIOp>(rows, size(ceilDiv(outputs, kWarps)))},
+          {size(outputs), size(columns)},
+          {input, weight},
+          result});
+  return finish("multiply_sparse", result);
+}
+
 FlatSymbolRefAttr HostFunction::decodeAndMultiply() {
   Value bias = getArguments().size() > 2 ? getArguments()[2] : Value();
   // An integer product takes only multiples of 8 columns, as stored ones are.

@@ -24,6 +24,7 @@ public:
   /// indices, and after the weight comes any bias.
   mlir::FlatSymbolRefAttr lookUp();
   mlir::FlatSymbolRefAttr multiply(Tier tier);
+  mlir::FlatSymbolRefAttr multiplySparse();
   mlir::FlatSymbolRefAttr decodeAndMultiply();
   mlir::FlatSymbolRefAttr multiplyTransposed(Tier tier);
 

@@ -7,6 +7,7 @@
 #include "husk/Dialect/Husk/Analysis/RowOps.h"
 #include "husk/Target/CUDA/PTX.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Pass/PassManager.h"
@@ -96,7 +97,8 @@ struct ConvertHuskToCUDAPass final
     widenIntegerProducts(module);
     SmallVector<GroupOp> groups = collectGroups(module);
     SmallVector<WeightUse> uses = findWeightUses(module, /*isOnGPU=*/true);
-    if (uses.empty() && groups.empty())
+    SmallVector<DecodeOp> decodings = findDecodings(module, /*isOnGPU=*/true);
+    if (uses.empty() && decodings.empty() && groups.empty())
       return;
     if (llvm::any_of(groups,
                      [](GroupOp group) { return failed(checkKernels(group)); }))
@@ -130,6 +132,8 @@ struct ConvertHuskToCUDAPass final
     });
     for (WeightUse use : uses)
       lowering.lower(use);
+    for (DecodeOp op : decodings)
+      lowering.lower(op);
     for (GroupOp group : groups)
       lowering.lower(group);
 

@@ -106,6 +106,31 @@ inline constexpr int64_t kLookupTiles = DeviceBuilder::kThreads / 4;
 /// tiles. It writes rows of the weight.
 Generator generateRowsKernel;
 
+/// `(N, K, input, weight, output)` for a sparse weight, on a grid of M times
+/// the blocks that have a warp for each output.
+Generator generateSparseKernel;
+
+// These are for a `husk.decode`, and take its tensors after the input.
+
+using DecodingGenerator = void(mlir::gpu::GPUModuleOp module,
+                               llvm::StringRef name, DecodeOp op);
+
+/// `(input, ..., output)`, on a grid of blocks with a warp for each output, by
+/// M.
+DecodingGenerator generateDecodingRowKernel;
+
+/// The rows of the input that share what the kernel below decodes.
+inline int64_t getDecodingTileRows(mlir::Type activation) {
+  return activation.isF32() ? 16 : 64;
+}
+
+/// `(M, input, ..., output)`, on a grid of tiles of rows by blocks of outputs.
+/// The input's rows are filled up with zeros to whole vectors.
+DecodingGenerator generateDecodingTileKernel;
+
+/// `(indices, ..., output)`, with a block for each index.
+DecodingGenerator generateDecodingLookupKernel;
+
 } // namespace husk::cuda
 
 #endif // HUSK_LIB_CONVERSION_HUSKTOCUDA_KERNELS_H

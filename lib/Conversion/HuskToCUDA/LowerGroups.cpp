@@ -181,7 +181,7 @@ void Lowering::lower(GroupOp group) {
       b.getDenseI64ArrayAttr(callees.limits), unfused, input, weights,
       others.getArrayRef(), indices, targets, sources.getArrayRef(),
       dims.empty() ? DenseI64ArrayAttr() : b.getDenseI64ArrayAttr(dims),
-      callees.kernel ? callees.kernel : b.getStringAttr("")));
+      callees.kernel ? callees.kernel : b.getStringAttr(""), IntegerAttr()));
   group.erase();
 }
 

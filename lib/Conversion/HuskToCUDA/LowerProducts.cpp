@@ -31,7 +31,7 @@ FlatSymbolRefAttr Lowering::getUnfused(PackOp pack, Type bias) {
 /// The tiers that an input of `rows` rows can fall into.
 SmallVector<Tier> Lowering::findTiers(WeightUse use, const KernelSpec &spec,
                                       Value rows) const {
-  if (isa<DequantRowsOp>(use.op))
+  if (isa<DequantRowsOp>(use.op) || use.pack.getSparse())
     return {Tier()};
   PackedType type = use.pack.getType();
   SmallVector<Tier> tiers =
@@ -69,32 +69,51 @@ FlatSymbolRefAttr Lowering::guardWarpgroups(WeightUse use,
                              spec.getResult()),
       b.getArrayAttr(callee), b.getDenseI64ArrayAttr({}), portable, given[0],
       given[1], given.drop_front(2), ValueRange(), ValueRange(), given[1],
-      DenseI64ArrayAttr(), kernel);
+      DenseI64ArrayAttr(), kernel, IntegerAttr());
   return choice.finish("multiply_tall", call.getResults());
+}
+
+FlatUse::FlatUse(TorchBuilder &b, WeightUse use, int64_t width)
+    : use(use), sizes(use.getLeadingSizes(b)), rows(multiplySizes(b, sizes)),
+      input(use.getInput()) {
+  SmallVector<Value> flatSizes = {rows};
+  SmallVector<int64_t> shape = {ShapedType::kDynamic};
+  if (width) {
+    shape.push_back(width);
+    flatSizes.push_back(arith::ConstantIntOp::create(b, width, 64));
+  }
+  type = input.getType().getView(shape);
+  if (sizes.size() != 1)
+    input = b.callWithSizes(aten::Reshape, input, flatSizes, type);
+}
+
+husk::TensorType FlatUse::getResultType() const {
+  husk::TensorType own = use.getType();
+  return sizes.size() == 1 ? own
+                           : own.getDense({ShapedType::kDynamic, getWidth(own)},
+                                          own.getElementType());
+}
+
+void FlatUse::replace(TorchBuilder &b, Value result) {
+  if (sizes.size() != 1) {
+    sizes.push_back(
+        arith::ConstantIntOp::create(b, getWidth(use.getType()), 64));
+    result = b.callWithSizes(aten::UnsafeView, cast<TensorValue>(result), sizes,
+                             use.getType());
+  }
+  use.op->getResult(0).replaceAllUsesWith(result);
+  use.op->erase();
 }
 
 void Lowering::lower(WeightUse use) {
   auto [op, pack] = use;
   TorchBuilder b(op->getLoc(), op);
   auto product = dyn_cast<DequantMatmulOp>(op);
-  SmallVector<Value> sizes = use.getLeadingSizes(b);
-  auto constant = [&](int64_t value) {
-    return arith::ConstantIntOp::create(b, value, 64);
-  };
-
-  // The functions take a matrix, or a list of indices.
-  SmallVector<Value> flatSizes = {multiplySizes(b, sizes)};
-  SmallVector<int64_t> flatShape = {ShapedType::kDynamic};
-  if (product) {
-    flatShape.push_back(use.isTransposed() ? pack.getType().getRows()
-                                           : pack.getType().getColumns());
-    flatSizes.push_back(constant(flatShape.back()));
-  }
-  TensorValue input = use.getInput();
-  husk::TensorType flat = input.getType().getView(flatShape);
-  if (sizes.size() != 1)
-    input = b.callWithSizes(aten::Reshape, input, flatSizes, flat);
-  SmallVector<Type> types = {flat, pack.getType()};
+  FlatUse flat(b, use,
+               !product             ? 0
+               : use.isTransposed() ? pack.getType().getRows()
+                                    : pack.getType().getColumns());
+  SmallVector<Type> types = {flat.type, pack.getType()};
   TensorValue bias = product ? product.getBias() : TensorValue();
   if (bias)
     types.push_back(bias.getType());
@@ -104,9 +123,10 @@ void Lowering::lower(WeightUse use) {
                   target.capability};
   SmallVector<Attribute> callees;
   SmallVector<int64_t> limits;
-  for (Tier tier : findTiers(use, spec, flatSizes.front())) {
+  for (Tier tier : findTiers(use, spec, flat.rows)) {
     HostFunction host(target, op->getLoc(), spec, types);
-    FlatSymbolRefAttr callee = !product ? host.lookUp()
+    FlatSymbolRefAttr callee = !product           ? host.lookUp()
+                               : pack.getSparse() ? host.multiplySparse()
                                : use.isTransposed()
                                    ? host.multiplyTransposed(tier)
                                : tier.tileRows ? host.multiply(tier)
@@ -125,30 +145,19 @@ void Lowering::lower(WeightUse use) {
   if (!isFrozen) {
     unfused = getUnfused(pack, bias ? bias.getType() : Type());
     sources = pack.getSources();
-  } else if (product && !use.isTransposed() &&
+  } else if (product && !use.isTransposed() && !pack.getSparse() &&
              canDecode(spec, pack.getType().getRows())) {
     unfused =
         HostFunction(target, op->getLoc(), spec, types).decodeAndMultiply();
     sources = {pack};
   }
 
-  husk::TensorType type = use.getType();
-  int64_t width = type.getShape().back();
   auto call = CheckedCallOp::create(
-      b,
-      sizes.size() == 1
-          ? type
-          : type.getDense({ShapedType::kDynamic, width}, type.getElementType()),
-      b.getArrayAttr(callees), b.getDenseI64ArrayAttr(limits), unfused, input,
-      ValueRange{pack}, bias ? SmallVector<Value>{bias} : SmallVector<Value>(),
-      ValueRange(), ValueRange(), sources, DenseI64ArrayAttr(), StringAttr());
-  auto result = cast<TensorValue>(call.getResult(0));
-  if (sizes.size() != 1) {
-    sizes.push_back(constant(width));
-    result = b.callWithSizes(aten::UnsafeView, result, sizes, type);
-  }
-  op->getResult(0).replaceAllUsesWith(result);
-  op->erase();
+      b, flat.getResultType(), b.getArrayAttr(callees),
+      b.getDenseI64ArrayAttr(limits), unfused, flat.input, ValueRange{pack},
+      bias ? SmallVector<Value>{bias} : SmallVector<Value>(), ValueRange(),
+      ValueRange(), sources, DenseI64ArrayAttr(), StringAttr(), IntegerAttr());
+  flat.replace(b, call.getResult(0));
 }
 
 } // namespace husk::cuda

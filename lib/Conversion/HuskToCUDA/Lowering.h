@@ -17,6 +17,7 @@ public:
       : module(module), target(target), tuning(tuning), isFrozen(isFrozen) {}
 
   void lower(WeightUse use);
+  void lower(DecodeOp op);
   void lower(GroupOp group);
 
 private:
@@ -47,6 +48,24 @@ private:
   mlir::SymbolTableCollection symbols;
   /// By the text of a group. Every layer of a model has the same few.
   llvm::StringMap<Callees> known;
+};
+
+/// The callees of a use of a weight take a matrix, or a list of indices.
+struct FlatUse {
+  /// `width` is that of the input, or 0 for indices.
+  FlatUse(TorchBuilder &b, WeightUse use, int64_t width);
+
+  /// The type that the callees give.
+  TensorType getResultType() const;
+  /// Replaces the op by what they have given.
+  void replace(TorchBuilder &b, mlir::Value result);
+
+  WeightUse use;
+  llvm::SmallVector<mlir::Value> sizes;
+  mlir::Value rows;
+  TensorValue input;
+  /// As the callees take the input.
+  TensorType type;
 };
 
 // These launch the kernel for a group, and map its results in `values`, which

@@ -126,6 +126,7 @@ Exprs TeamTarget::getSizes(const Stage &stage) {
 Row TeamTarget::locate(const Access &access, const Exprs &indices) {
   ArrayRef<int64_t> shape = access.view.getShape();
   Type element = access.view.getElementType();
+  element = isCodeType(element) ? b.getI8Type() : element;
   int64_t bytes = getBytes(element),
           skipped = std::ssize(indices) + 1 - std::ssize(shape);
   Row own{b.argument(nameBuffer(access.buffer)), element,

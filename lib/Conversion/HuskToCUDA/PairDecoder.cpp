@@ -40,18 +40,19 @@ bool PairDecoder::isExact(int64_t integer) const {
 
 bool PairDecoder::fits(Plane plane) const {
   PlaneType own = layout.planes[plane];
-  return getBytes(own) <= 1 ||
-         own == (type.isF16() ? PlaneType::F16 : PlaneType::BF16);
+  return !layout.coded[plane] &&
+         (getBytes(own) <= 1 ||
+          own == (type.isF16() ? PlaneType::F16 : PlaneType::BF16));
 }
 
 bool PairDecoder::canWorkInPairs() const {
-  bool hasOffset = layout.planes[Offset] != PlaneType::Absent;
-  if (!fits(Zero) || (hasOffset && !(fits(Scale) && fits(Offset))))
+  bool hasOffset = layout.has(Offset);
+  if (layout.book || !fits(Zero) ||
+      (hasOffset && !(fits(Scale) && fits(Offset))))
     return false;
   // An entry is rounded, and a difference would magnify that.
   if (layout.getTableEntries())
-    return layout.hasShortTable() && !hasOffset &&
-           layout.planes[Zero] == PlaneType::Absent;
+    return layout.hasShortTable() && !hasOffset && !layout.has(Zero);
   return llvm::all_of(llvm::seq<int64_t>(1 << layout.bits), [&](int64_t code) {
     return isExact(code * layout.spacing + layout.base);
   });

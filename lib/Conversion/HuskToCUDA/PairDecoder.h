@@ -19,8 +19,7 @@ public:
   /// Whether `decode` leaves out the scale, for the caller to apply to its f32
   /// sums. That takes fewer instructions, and suits a scale of any type.
   bool defersScale() const {
-    return worksInPairs && layout.planes[Offset] == PlaneType::Absent &&
-           (hasRoom || !layout.group);
+    return worksInPairs && !layout.has(Offset) && (hasRoom || !layout.group);
   }
 
   /// The four registers of the A operand.

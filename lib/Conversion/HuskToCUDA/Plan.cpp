@@ -43,7 +43,8 @@ static int64_t estimateRegisters(const KernelSpec &spec) {
   // A row has a sum, a group's sum, and half a register of the input.
   bool isPlain = spec.layout.coding == Coding::Integer &&
                  spec.layout.getSpan() == FragmentLayout::kTileColumns;
-  return (isPlain ? 72 : 104) + 3 * spec.tileRows;
+  bool isDeep = spec.layout.hasCodedPlane() || spec.layout.book;
+  return (isDeep ? 144 : isPlain ? 72 : 104) + 3 * spec.tileRows;
 }
 
 int64_t planResidentBlocks(const KernelSpec &spec) {
@@ -117,11 +118,13 @@ Tier planTier(KernelSpec spec, int64_t maxRows, int64_t tileRows,
           planSplits(spec, maxRows, outputs, spec.layout.getNumTiles(inputs))};
 }
 
-/// Beside the input's registers, a long table or a third plane would spill.
+/// Beside the input's registers, a long table, a book, a third plane or one
+/// with codes would spill.
 static bool hasRoomForTallTile(const KernelSpec &spec) {
   const FragmentLayout &layout = spec.layout;
   bool isLean = layout.getTableEntries() <= FragmentLayout::kShuffleEntries &&
-                llvm::is_contained(layout.planes, PlaneType::Absent);
+                llvm::is_contained(layout.planes, PlaneType::Absent) &&
+                !layout.hasCodedPlane() && !layout.book;
   return spec.activation.isFloat() && getMaxStages(spec) >= 2 &&
          (isLean || spec.usesWarpgroups());
 }

@@ -50,6 +50,7 @@ public:
 
   /// `rest`, with the code of `value` at bit 0. `copies` has a 1 at each bit
   /// where a code should go: those of the later values that lie there come too.
+  /// With a book it must be 1.
   Expr getCodes(int64_t step, int64_t value, uint32_t copies, Expr rest);
   /// The word with the slice of `width` bits of a code, shifted so that the
   /// slice starts at `bit`. The other bits are those of its neighbours.
@@ -63,9 +64,12 @@ public:
 
 private:
   Expr decodeValue(int64_t step, int64_t value);
+  Exprs loadCodedPlane(int64_t column, Plane plane);
+  Expr loadFromBook(int64_t step, int64_t value);
 
   DeviceBuilder &b;
   const FragmentLayout &layout;
+  /// The first is also where the weight starts.
   Expr table, start, lane;
   Planes planes;
   /// The span that `planes` are of, and each vector by its offset.

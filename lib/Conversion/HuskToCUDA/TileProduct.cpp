@@ -123,8 +123,7 @@ void TensorCoreProduct::multiply(Exprs &sums, int64_t step, int64_t octet,
 
 Exprs TensorCoreProduct::accumulate(Exprs sums, Tile &tile, Expr input) {
   const Layout &layout = spec.layout;
-  bool scalesSpans = decoder.defersScale() && layout.group &&
-                     layout.planes[Scale] != PlaneType::Absent;
+  bool scalesSpans = decoder.defersScale() && layout.group && layout.has(Scale);
   bool sumsApart = scalesSpans || spec.activation.isInteger();
   int64_t spanSteps = 2 * layout.getSpan() / Layout::kDepth;
 

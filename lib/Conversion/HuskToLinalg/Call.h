@@ -53,21 +53,15 @@ struct Call {
   mlir::ValueRange operands;
 };
 
-/// The type in which PyTorch does arithmetic on elements of `type`.
-inline mlir::Type getComputeType(mlir::Type type) {
-  return type.isFloat() && !type.isF64()
-             ? mlir::Float32Type::get(type.getContext())
-             : type;
-}
-
 // Each of these gives the first result of an operator of its family. It gives
 // null for any other, and for arguments that it does not know.
 mlir::Value convertElementwise(Call &call);
 mlir::Value convertReduction(Call &call);
 mlir::Value convertMovement(Call &call);
 mlir::Value convertLookup(Call &call);
+mlir::Value convertScatter(Call &call);
 mlir::Value convertProduct(Call &call);
-/// All results of a `Meaning::Split`, or none.
+/// All results of a `Meaning::Split` or an `unbind`, or none.
 llvm::SmallVector<mlir::Value> convertSplit(Call &call);
 
 /// Along `dim` of floats. If it `isSafe`, a row of minus infinity gives zeros.
@@ -91,12 +85,6 @@ struct Attention {
 void populateFusedOpPatterns(const mlir::TypeConverter &converter,
                              mlir::ModuleOp module,
                              mlir::RewritePatternSet &patterns);
-
-/// Makes each write to a tensor an op that gives its next value. Gives the
-/// arguments that were written to, whose last values `function` then returns
-/// after its own results.
-mlir::FailureOr<llvm::SmallVector<unsigned>>
-removeWrites(mlir::func::FuncOp function);
 
 } // namespace husk
 

@@ -39,6 +39,31 @@ static Value convertOp(LinalgBuilder &b, DequantRowsOp op,
       b.getF32Type(), op.getType().getElementType());
 }
 
+static Value convertOp(LinalgBuilder &b, DecodeOp op, DecodeOp::Adaptor own) {
+  Type f32 = b.getF32Type();
+  Sizes sizes = {b.getIndexAttr(op.getSize(0)), b.getIndexAttr(op.getSize(1))};
+  Value weight = b.generate(sizes, f32, {}, [&](ValueRange) {
+    Block &body = op.getBody().front();
+    IRMapping scalars;
+    scalars.map(body.getArguments(), b.getPositions(2));
+    scalars.map(body.getArguments().drop_front(2), own.getTensors());
+    for (Operation &inner : body.without_terminator()) {
+      if (auto position = dyn_cast<PositionOp>(inner))
+        scalars.map(inner.getResult(0),
+                    b.checkIndex(scalars.lookup(Value(position.getValue())),
+                                 position.getSizeAttr(), /*wraps=*/false));
+      else
+        b.clone(inner, scalars);
+    }
+    return scalars.lookup(body.back().getOperand(0));
+  });
+  Value result = op.isLookup()
+                     ? buildLookup(b, weight, 0, own.getInput(), /*wraps=*/true)
+                     : buildMatmul(b, toFloats(b, own.getInput()),
+                                   b.permute(weight, {1, 0}));
+  return b.convertAll(result, f32, op.getType().getElementType());
+}
+
 static Value convertOp(LinalgBuilder &b, AttentionOp op,
                        AttentionOp::Adaptor own) {
   Type result = op.getType().getElementType(), type = getComputeType(result);
@@ -204,8 +229,8 @@ struct ConvertPack final : OpConversionPattern<PackOp> {
 void husk::populateFusedOpPatterns(const TypeConverter &converter,
                                    ModuleOp module,
                                    RewritePatternSet &patterns) {
-  patterns.add<ConvertFusedOp<AttentionOp>, ConvertFusedOp<DequantMatmulOp>,
-               ConvertFusedOp<DequantRowsOp>, ConvertFusedOp<MapOp>>(
-      converter, module.getContext());
+  patterns.add<ConvertFusedOp<AttentionOp>, ConvertFusedOp<DecodeOp>,
+               ConvertFusedOp<DequantMatmulOp>, ConvertFusedOp<DequantRowsOp>,
+               ConvertFusedOp<MapOp>>(converter, module.getContext());
   patterns.add<ConvertPack>(converter, module);
 }

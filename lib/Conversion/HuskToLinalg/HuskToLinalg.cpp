@@ -5,6 +5,7 @@
 #include "husk/Conversion/Passes.h"
 #include "husk/Dialect/Husk/Analysis/Entry.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
+#include "husk/Dialect/Husk/Transforms/RemoveWrites.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Func/Transforms/FuncConversions.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -57,11 +58,12 @@ struct ConvertCall final : OpConversionPattern<TorchOp> {
     LinalgBuilder b(op.getLoc(), rewriter);
     Call call{b, op, adaptor.getInputs()};
     SmallVector<Value> results(types.size());
-    if (op.getMeaning() == Meaning::Split)
+    if (op.getMeaning() == Meaning::Split || isOneOf(op, {aten::Unbind}))
       results = convertSplit(call);
     else if (op.getResults().drop_front().use_empty())
-      for (auto convert : {convertElementwise, convertReduction,
-                           convertMovement, convertLookup, convertProduct})
+      for (auto convert :
+           {convertElementwise, convertReduction, convertMovement,
+            convertLookup, convertScatter, convertProduct})
         results[0] = results[0] ? results[0] : convert(call);
     if (results.empty() || !results[0])
       return rewriter.notifyMatchFailure(op, "no family has it in this form");

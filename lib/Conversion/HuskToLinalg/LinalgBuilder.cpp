@@ -2,7 +2,6 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "LinalgBuilder.h"
-#include "husk/Dialect/Husk/IR/Formulas.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -14,12 +13,6 @@ using arith::CmpIPredicate;
 
 static RankedTensorType getTensorType(Value tensor) {
   return cast<RankedTensorType>(tensor.getType());
-}
-
-static Type makeSignless(Type type) {
-  return type.isInteger()
-             ? IntegerType::get(type.getContext(), type.getIntOrFloatBitWidth())
-             : type;
 }
 
 Sizes LinalgBuilder::getSizes(Value tensor) {
@@ -50,33 +43,6 @@ SmallVector<Value> LinalgBuilder::getPositions(int64_t count) {
   return llvm::map_to_vector(llvm::seq(count), [&](int64_t dim) -> Value {
     return linalg::IndexOp::create(*this, dim);
   });
-}
-
-Value LinalgBuilder::constant(Type type, double number) {
-  return arith::ConstantOp::create(
-      *this, type.isFloat() ? TypedAttr(getFloatAttr(type, number))
-                            : getIntegerAttr(makeSignless(type),
-                                             static_cast<int64_t>(number)));
-}
-
-Value LinalgBuilder::convert(Value element, Type from, Type to) {
-  if (from == to)
-    return element;
-  if (from.isFloat() && to.isFloat())
-    return convertFloats(*this, element, to);
-  if (to.isInteger(1)) {
-    Value zero = constant(from, 0);
-    if (from.isFloat())
-      return arith::CmpFOp::create(*this, arith::CmpFPredicate::UNE, element,
-                                   zero);
-    return arith::CmpIOp::create(*this, CmpIPredicate::ne, element, zero);
-  }
-  // A float that is out of a narrow integer's range wraps around.
-  if (from.isFloat())
-    return convert(arith::FPToSIOp::create(*this, getI64Type(), element),
-                   getI64Type(), to);
-  return convertScalarToDtype(*this, getLoc(), element, makeSignless(to),
-                              from.isUnsignedInteger() || from.isInteger(1));
 }
 
 Value LinalgBuilder::checkIndex(Value position, OpFoldResult size, bool wraps) {

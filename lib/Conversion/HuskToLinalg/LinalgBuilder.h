@@ -4,8 +4,9 @@
 #ifndef HUSK_LIB_CONVERSION_HUSKTOLINALG_LINALGBUILDER_H
 #define HUSK_LIB_CONVERSION_HUSKTOLINALG_LINALGBUILDER_H
 
+#include "husk/Dialect/Husk/IR/Elements.h"
+
 #include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/IR/Builders.h"
 
 namespace husk {
 
@@ -37,9 +38,13 @@ public:
   llvm::SmallVector<mlir::Value> getPositions(int64_t count);
 
   // Elements.
-  mlir::Value constant(mlir::Type type, double number);
+  mlir::Value constant(mlir::Type type, double number) {
+    return buildConstant(*this, type, number);
+  }
   /// As a cast in PyTorch. Only `from` and `to` may be unsigned types.
-  mlir::Value convert(mlir::Value element, mlir::Type from, mlir::Type to);
+  mlir::Value convert(mlir::Value element, mlir::Type from, mlir::Type to) {
+    return convertElement(*this, element, from, to);
+  }
   /// Checks the integer `position`. If it `wraps`, -1 is the last.
   mlir::Value checkIndex(mlir::Value position, mlir::OpFoldResult size,
                          bool wraps);

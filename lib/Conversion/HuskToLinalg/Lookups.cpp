@@ -88,32 +88,61 @@ static Value convertRepeat(Call &call) {
       });
 }
 
-/// A loop that inserts one slice after the other.
-static Value convertIndexCopy(Call &call, int64_t dim) {
+static Value convertTake(Call &call) {
   LinalgBuilder &b = call.b;
-  Value indices = call.getTensor(2), source = call.getTensor(3);
-  if (getRank(indices) != 1)
+  husk::TensorType table = call.op.getTensor(0).getType();
+  if (!table.hasStaticShape())
     return {};
-  Sizes sizes = b.getSizes(source);
-  OpFoldResult limit = b.getSizes(call.getTensor(0))[dim];
-  Value count = b.toIndex(std::exchange(sizes[dim], b.getIndexAttr(1)));
-  Value zero = b.index(0), one = b.index(1);
-  auto loop = scf::ForOp::create(b, zero, count, one, call.getTensor(0));
-  OpBuilder::InsertionGuard guard(b);
-  b.setInsertionPointToStart(loop.getBody());
-  Sizes offsets(sizes.size(), b.getIndexAttr(0)),
-      steps(sizes.size(), b.getIndexAttr(1));
-  offsets[dim] = loop.getInductionVar();
-  Value slice =
-      tensor::ExtractSliceOp::create(b, source, offsets, sizes, steps);
-  offsets[dim] = b.checkIndex(
-      tensor::ExtractOp::create(b, indices, loop.getInductionVar()), limit,
-      /*wraps=*/false);
-  scf::YieldOp::create(
-      b, tensor::InsertSliceOp::create(b, slice, loop.getRegionIterArg(0),
-                                       offsets, sizes, steps)
-             .getResult());
-  return loop.getResult(0);
+  return buildLookup(
+      b, b.reshape(call.getTensor(0), {b.getIndexAttr(table.getNumElements())}),
+      0, call.getTensor(1), /*wraps=*/true);
+}
+
+/// Plain sums of rows.
+static Value convertBags(Call &call) {
+  enum Argument : uint8_t {
+    Table,
+    Numbers,
+    Offsets,
+    Mode = 4,
+    Weights = 6,
+    HasEnd,
+    Padding
+  };
+  LinalgBuilder &b = call.b;
+  if (getNumber(call.op, Mode, 0) != 0 || call.op.getArgument(Weights) ||
+      getNumber(call.op, HasEnd, 0) != 0 ||
+      getNumber(call.op, Padding, -1) != -1)
+    return {};
+  Type result = call.getElement(Table), type = getComputeType(result);
+  Value rows = buildLookup(b, call.getTensorAs(Table, type), 0,
+                           call.getTensor(Numbers), /*wraps=*/false);
+  Value starts = call.getTensorAs(Offsets, b.getI64Type());
+  Value count = arith::IndexCastOp::create(b, b.getI64Type(),
+                                           b.toIndex(b.getSizes(rows)[0]));
+  Value bounds = tensor::ConcatOp::create(
+      b, 0, ValueRange{starts, b.fill({b.getIndexAttr(1)}, count)});
+  return b.generate(
+      {b.getSizes(starts)[0], b.getSizes(rows)[1]}, result, {},
+      [&](ValueRange) {
+        SmallVector<Value> at = b.getPositions(2);
+        Value one = b.index(1), next = arith::AddIOp::create(b, at[0], one);
+        Value first =
+            b.toIndex(Value(tensor::ExtractOp::create(b, bounds, at[0])));
+        Value end =
+            b.toIndex(Value(tensor::ExtractOp::create(b, bounds, next)));
+        auto add = [&](OpBuilder &, Location, ValueRange row,
+                       ValueRange sum) -> scf::ValueVector {
+          Value term =
+              tensor::ExtractOp::create(b, rows, ValueRange{row[0], at[1]});
+          return {arith::AddFOp::create(b, sum[0], term)};
+        };
+        Value zero = b.constant(type, 0);
+        return b.convert(
+            scf::buildLoopNest(b, b.getLoc(), first, end, one, zero, add)
+                .results[0],
+            type, result);
+      });
 }
 
 static Value convertTriangle(Call &call, arith::CmpIPredicate keeps) {
@@ -148,8 +177,6 @@ Value husk::convertLookup(Call &call) {
                : Value();
   case Meaning::Gather:
     return dim ? convertGather(call, *dim) : Value();
-  case Meaning::IndexCopy:
-    return dim ? convertIndexCopy(call, *dim) : Value();
   case Meaning::Repeat:
     return convertRepeat(call);
   case Meaning::Tril:
@@ -157,6 +184,8 @@ Value husk::convertLookup(Call &call) {
   case Meaning::Triu:
     return convertTriangle(call, arith::CmpIPredicate::sge);
   default:
-    return {};
+    if (isOneOf(call.op, {aten::EmbeddingBag, aten::EmbeddingBagForward}))
+      return convertBags(call);
+    return isOneOf(call.op, {aten::Take}) ? convertTake(call) : Value();
   }
 }

@@ -103,17 +103,23 @@ void Window::slice(Call &call, unsigned position) {
 }
 
 SmallVector<Value> husk::convertSplit(Call &call) {
-  std::optional<int64_t> dim = getDim(call.op, 2, getRank(call.getTensor(0)));
+  bool drops = isOneOf(call.op, {aten::Unbind});
+  std::optional<int64_t> dim =
+      getDim(call.op, drops ? 1 : 2, getRank(call.getTensor(0)));
   SmallVector<Value> parts;
   int64_t offset = 0;
   for (Value result : call.op.getResults()) {
-    if (!dim || ShapedType::isDynamic(getShape(result)[*dim]))
+    int64_t size = !dim    ? ShapedType::kDynamic
+                   : drops ? 1
+                           : getShape(result)[*dim];
+    if (!dim || ShapedType::isDynamic(size))
       return {};
     Window window(call.b, call.getTensor(0), *dim);
     window.offsets[*dim] = call.b.getIndexAttr(offset);
-    window.sizes[*dim] = call.b.getIndexAttr(getShape(result)[*dim]);
+    window.sizes[*dim] = call.b.getIndexAttr(size);
+    window.isDropped = drops;
     parts.push_back(window.read());
-    offset += getShape(result)[*dim];
+    offset += size;
   }
   return parts;
 }
@@ -192,6 +198,28 @@ static Value convertJoin(Call &call) {
   return tensor::ConcatOp::create(b, *dim, parts);
 }
 
+/// The widths must not be negative.
+static Value convertPadding(Call &call) {
+  LinalgBuilder &b = call.b;
+  husk::TensorType type = call.getType();
+  std::optional<SmallVector<int64_t>> widths =
+      getConstantIntValues(call.op.getList(1));
+  if (!widths || !type.hasStaticShape() ||
+      llvm::any_of(*widths, [](int64_t own) { return own < 0; }))
+    return {};
+  OpFoldResult filler =
+      call.op.getArgument(2) ? call.op.getArgument(2) : b.getI64IntegerAttr(0);
+  Window window(b,
+                b.fill(getAsIndexOpFoldResult(b.getContext(), type.getShape()),
+                       call.getScalar(filler, type.getElementType())),
+                0);
+  window.sizes = b.getSizes(call.getTensor(0));
+  for (size_t pair = 0; 2 * pair < widths->size(); ++pair)
+    window.offsets[window.offsets.size() - 1 - pair] =
+        b.getIndexAttr((*widths)[2 * pair]);
+  return window.write(call.getTensor(0));
+}
+
 Value husk::convertMovement(Call &call) {
   using enum Meaning;
   LinalgBuilder &b = call.b;
@@ -230,6 +258,6 @@ Value husk::convertMovement(Call &call) {
   case Stack:
     return convertJoin(call);
   default:
-    return {};
+    return isOneOf(call.op, {aten::Pad}) ? convertPadding(call) : Value();
   }
 }

@@ -110,6 +110,11 @@ static Value buildReduction(Call &call, Value x, ArrayRef<int64_t> dims) {
     return buildMean(b, x, dims);
   case Meaning::All:
     return b.reduce(AtomicRMWKind::andi, x, dims);
+  case Meaning::Min:
+    return b.reduce(result.isFloat() ? AtomicRMWKind::minimumf
+                    : isUnsigned     ? AtomicRMWKind::minu
+                                     : AtomicRMWKind::mins,
+                    x, dims);
   default:
     return b.reduce(result.isFloat() ? AtomicRMWKind::maximumf
                     : isUnsigned     ? AtomicRMWKind::maxu

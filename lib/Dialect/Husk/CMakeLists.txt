@@ -2,7 +2,9 @@ add_husk_library(HuskDialect
   IR/BoundaryOps.cpp
   IR/Canonicalization.cpp
   IR/ClassOps.cpp
+  IR/DecodeOps.cpp
   IR/DiscardableAttrs.cpp
+  IR/Elements.cpp
   IR/Formulas.cpp
   IR/FusedOps.cpp
   IR/GroupOps.cpp

@@ -52,6 +52,10 @@ at::Tensor Probes::drawLike(const at::Tensor &tensor, bool keepsMask) {
 
 double measureError(const at::Tensor &actual, const at::Tensor &expected,
                     const at::Tensor &before) {
+  // Few operators take floats of 8 bits.
+  if (c10::isFloat8Type(expected.scalar_type()))
+    return measureError(actual.to(at::kFloat), expected.to(at::kFloat),
+                        before.defined() ? before.to(at::kFloat) : before);
   at::Tensor isCounted = expected.isfinite();
   if (before.defined())
     isCounted = isCounted.logical_and(

@@ -33,6 +33,26 @@ static std::string spellLayouts(const LayoutsChanged &error) {
       if (own.planes[plane] != PlaneType::Absent)
         text += c10::str(", ", kPlaneNames[plane], " = ",
                          getName(own.planes[plane]));
+    for (Plane plane : kPlanes) {
+      const CodedPlane &coded = own.coded[plane];
+      if (!coded)
+        continue;
+      text +=
+          c10::str(", coded_", kPlaneNames[plane], " = <bits = ", coded.bits,
+                   ", coding = \"", getName(coded.coding), '"');
+      for (auto [name, type] :
+           {std::pair("scale", coded.scale), {"offset", coded.offset}})
+        text += type == PlaneType::Absent
+                    ? ""
+                    : c10::str(", ", name, " = ", getName(type));
+      text += ">";
+    }
+    if (own.run)
+      text += c10::str(", run = ", own.run);
+    if (const Book &book = own.book)
+      text +=
+          c10::str(", book = <columns = ", book.columns, ", bits = ", book.bits,
+                   ", signs = ", book.signs, ", mirror = ", book.mirror, ">");
     all.push_back(c10::str(text, own.hasOrder ? ", order = true" : "",
                            own.hasFactors ? ", factors = true" : "", ">"));
   }

@@ -11,6 +11,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <bit>
+#include <cfloat>
 #include <numeric>
 
 namespace husk::runtime {
@@ -41,8 +42,7 @@ static Levels findLevels(const at::Tensor &codes) {
   return *levels;
 }
 
-/// The bits that number the codes from 0 to `last`.
-static int64_t countBits(int64_t last) {
+int64_t countBits(int64_t last) {
   return std::max<int64_t>(1, std::bit_width(static_cast<uint64_t>(last)));
 }
 
@@ -111,6 +111,7 @@ static void encodeIntegers(MeasuredWeight &weight, const Levels &levels,
   if (fit.groupLow.defined()) {
     first = 0;
     zero = zero.defined() ? zero.sub(fit.groupLow) : fit.groupLow.neg();
+    weight.inner[Zero] = {};
   }
   layout.base = first;
 
@@ -142,8 +143,13 @@ static void encodeIntegers(MeasuredWeight &weight, const Levels &levels,
   codes = codes.contiguous();
 }
 
-/// The byte of `coding` that stands for exactly `value`, if there is one.
-static std::optional<uint8_t> toFloat8(Coding coding, float value) {
+std::optional<uint8_t> toFloat8(Coding coding, float value) {
+  if (coding == Coding::E8M0) {
+    int exponent = value > 0 ? std::ilogb(value) : INT_MIN;
+    if (exponent < -127 || value != std::ldexp(1.0F, exponent))
+      return std::nullopt;
+    return exponent + 127;
+  }
   c10::Half half = value;
   uint16_t spare = coding == Coding::E4M3 ? 0x407F : 0x00FF;
   if (static_cast<float>(half) != value || (half.x & spare))
@@ -152,36 +158,41 @@ static std::optional<uint8_t> toFloat8(Coding coding, float value) {
                                 : half.x >> 8;
 }
 
-/// Floats of 8 bits are converted much faster than a long table is looked up.
-static bool encodeFloat8(MeasuredWeight &weight, const Levels &levels) {
+std::optional<Float8Fit> fitFloat8(const Levels &levels) {
   // A power of two brings the largest into the top binade of the coding. The
   // first of each pair leaves the usual types' scales the same for all weights.
-  int largest = std::ilogb(std::max(-levels.front(), levels.back()));
+  int largest = std::ilogb(std::max({-levels.front(), levels.back(), FLT_MIN}));
   for (auto [coding, exponent] : {std::pair(Coding::E4M3, 8),
                                   {Coding::E4M3, largest},
                                   {Coding::E5M2, 0},
                                   {Coding::E5M2, largest - 15}}) {
-    auto encode = [coding, exponent](float value) {
-      return toFloat8(coding, std::ldexp(value, -exponent));
-    };
-    if (std::abs(exponent) > 32 ||
-        !std::ranges::all_of(
-            levels, [&](float level) { return encode(level).has_value(); }))
-      continue;
-    weight.layout.coding = coding;
-    weight.codes = mapCodes(weight.codes, levels, [&](float value) {
-      return encode(value).value_or(0);
-    });
-    at::Tensor &scale = weight.planes[Scale], &zero = weight.planes[Zero];
-    double unit = std::ldexp(1.0, exponent);
-    scale = scale.defined() ? scale.mul(unit)
-                            : weight.shifts.new_full(weight.shifts.sizes(),
-                                                     unit, at::kFloat);
-    if (zero.defined())
-      zero = zero.div(unit);
-    return true;
+    Float8Fit fit{coding, std::ldexp(1.0, exponent)};
+    if (std::abs(exponent) <= 32 &&
+        std::ranges::all_of(levels, [&](float level) {
+          return toFloat8(fit.coding, static_cast<float>(level / fit.unit))
+              .has_value();
+        }))
+      return fit;
   }
-  return false;
+  return std::nullopt;
+}
+
+/// Floats of 8 bits are converted much faster than a long table is looked up.
+static bool encodeFloat8(MeasuredWeight &weight, const Levels &levels) {
+  std::optional<Float8Fit> fit = fitFloat8(levels);
+  if (!fit)
+    return false;
+  weight.layout.coding = fit->coding;
+  weight.codes = mapCodes(weight.codes, levels, [own = *fit](float value) {
+    return toFloat8(own.coding, static_cast<float>(value / own.unit))
+        .value_or(0);
+  });
+  if (!weight.planes[Scale].defined())
+    weight.planes[Scale] =
+        weight.shifts.new_ones(weight.shifts.sizes(), at::kFloat);
+  weight.multiply(Scale, fit->unit);
+  weight.multiply(Zero, 1 / fit->unit);
+  return true;
 }
 
 /// For each row and group of `codes`, which index `table`: the sums of its

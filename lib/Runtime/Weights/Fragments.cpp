@@ -29,7 +29,11 @@ public:
 
 private:
   at::Tensor spread(const at::Tensor &matrix, int64_t filler = 0) const;
+  at::Tensor toSpans(at::Tensor plane, int64_t first, int64_t end) const;
   at::Tensor makePlanes(int64_t first, int64_t end) const;
+  at::Tensor makeCodedPlanes(int64_t first, int64_t end) const;
+  at::Tensor makeFields(int64_t first, int64_t end) const;
+  at::Tensor makeSlices(int64_t first, int64_t end) const;
 
   struct Slice {
     int64_t width;
@@ -55,6 +59,19 @@ static at::Tensor pad(const at::Tensor &matrix, int64_t rows, int64_t columns,
 
 static at::Tensor toBytes(const at::Tensor &tensor) {
   return tensor.contiguous().flatten().view(at::kByte);
+}
+
+/// The last dimension of `fields`, which have `bits` bits, as a stream of
+/// bytes.
+static at::Tensor packBits(const at::Tensor &fields, int64_t bits) {
+  at::Tensor each = fields.unsqueeze(-1)
+                        .bitwise_right_shift(at::arange(bits, fields.options()))
+                        .bitwise_and_(1)
+                        .to(at::kByte)
+                        .flatten(-2)
+                        .unflatten(-1, {-1, 8});
+  return each.bitwise_left_shift(at::arange(8, each.options()))
+      .sum(-1, /*keepdim=*/false, at::kByte);
 }
 
 StripWriter::StripWriter(const MeasuredWeight &weight)
@@ -98,9 +115,7 @@ at::Tensor StripWriter::spread(const at::Tensor &matrix, int64_t filler) const {
 
 at::Tensor StripWriter::makeHeader() const {
   at::TensorOptions device = weight.codes.device();
-  std::vector<at::Tensor> parts = {weight.codes.new_empty({0}, at::kByte)};
-  if (weight.table.defined())
-    parts.push_back(toBytes(weight.table).to(device.device()));
+  std::vector<at::Tensor> parts = {packTables(weight).to(device.device())};
   if (layout.hasSources()) {
     at::Tensor sources = layout.hasOrder
                              ? weight.order
@@ -112,33 +127,81 @@ at::Tensor StripWriter::makeHeader() const {
   return at::cat(parts);
 }
 
-/// Bytes, by strips and spans. Without groups a strip is one span.
-at::Tensor StripWriter::makePlanes(int64_t first, int64_t end) const {
-  int64_t strips = ceilDiv(end - first, Layout::kStripRows);
-  int64_t spans =
-      layout.group ? numTiles * Layout::kTileColumns / layout.getSpan() : 1;
-  std::vector<at::Tensor> parts = {
-      weight.codes.new_empty({strips, spans, 0}, at::kByte)};
-  for (at::Tensor plane : weight.planes) {
-    if (!plane.defined())
-      continue;
-    plane = plane.slice(0, first, end);
-    if (layout.group)
-      plane =
-          plane.unsqueeze(2)
-              .expand({-1, -1, layout.getPaddedGroup() / layout.getSpan()})
-              .flatten(1)
-              .slice(1, 0,
-                     layout.getStoredColumn(columns - 1) / layout.getSpan() +
-                         1);
-    plane = pad(plane, Layout::kStripRows, spans)
-                .unflatten(0, {strips, Layout::kStripRows});
-    parts.push_back(toBytes(plane.transpose(1, 2)).view({strips, spans, -1}));
-  }
-  return at::cat(parts, 2);
+/// Some rows of `plane`, which has a column for each group, by strips, spans
+/// and rows. Without groups a strip is one span.
+at::Tensor StripWriter::toSpans(at::Tensor plane, int64_t first,
+                                int64_t end) const {
+  int64_t span = layout.getSpan();
+  plane = plane.slice(0, first, end);
+  if (layout.group)
+    plane = plane.repeat_interleave(layout.getPaddedGroup() / span, 1)
+                .slice(1, 0, layout.getStoredColumn(columns - 1) / span + 1);
+  return pad(plane, Layout::kStripRows,
+             layout.group ? numTiles * Layout::kTileColumns / span : 1)
+      .unflatten(0, {-1, Layout::kStripRows})
+      .transpose(1, 2);
 }
 
-at::Tensor StripWriter::makeStrips(int64_t first, int64_t end) const {
+/// Bytes, by tiles, or without groups by strips.
+at::Tensor StripWriter::makePlanes(int64_t first, int64_t end) const {
+  int64_t count =
+      ceilDiv(end - first, Layout::kStripRows) * (layout.group ? numTiles : 1);
+  int64_t spans = layout.group ? Layout::kTileColumns / layout.getSpan() : 1;
+  std::vector<at::Tensor> parts = {
+      weight.codes.new_empty({count, spans, 0}, at::kByte)};
+  for (const at::Tensor &plane : weight.planes)
+    if (plane.defined())
+      parts.push_back(
+          toBytes(toSpans(plane, first, end)).view({count, spans, -1}));
+  return at::cat(parts, 2).flatten(1);
+}
+
+// These give bytes, by tiles.
+
+at::Tensor StripWriter::makeCodedPlanes(int64_t first, int64_t end) const {
+  int64_t count = ceilDiv(end - first, Layout::kStripRows) * numTiles;
+  int64_t groups = layout.getNumGroups(columns),
+          stretches = Layout::kTileColumns / layout.getStretch();
+  std::vector<at::Tensor> fields,
+      coarse = {weight.codes.new_empty({count, stretches, 0}, at::kByte)};
+  for (Plane plane : kPlanes) {
+    const MeasuredPlane &own = weight.coded[plane];
+    if (!layout.coded[plane])
+      continue;
+    fields.push_back(
+        packBits(toSpans(own.codes, first, end), layout.coded[plane].bits));
+    for (const at::Tensor &runs : {own.scale, own.offset}) {
+      if (!runs.defined())
+        continue;
+      at::Tensor spans =
+          toSpans(runs.slice(0, first, end)
+                      .repeat_interleave(layout.run ? layout.run : groups, 1)
+                      .slice(1, 0, groups),
+                  0, end - first);
+      coarse.push_back(
+          toBytes(spans.slice(1, 0, {}, layout.getStretch() / layout.getSpan()))
+              .view({count, stretches, -1}));
+    }
+  }
+  return pad(at::cat({at::cat(coarse, 2).flatten(1),
+                      at::cat(fields, 2).reshape({count, -1})},
+                     1),
+             1, Layout::kVectorBytes);
+}
+
+at::Tensor StripWriter::makeFields(int64_t first, int64_t end) const {
+  constexpr int64_t kStep = Layout::kStepColumns, kRows = Layout::kLaneRows;
+  at::Tensor fields =
+      spread(weight.fields.slice(0, first, end).repeat_interleave(kStep, 1))
+          .slice(1, 0, {}, kStep);
+  fields = pad(fields, Layout::kStripRows, 1)
+               .reshape({-1, Layout::kStripRows / kRows, kRows, numTiles,
+                         Layout::kTileColumns / kStep})
+               .permute({0, 3, 1, 4, 2});
+  return packBits(fields.flatten(0, 1).flatten(1), layout.getStepBits());
+}
+
+at::Tensor StripWriter::makeSlices(int64_t first, int64_t end) const {
   int64_t strips = ceilDiv(end - first, Layout::kStripRows);
   int64_t width = layout.getGroupColumns(columns);
   at::Tensor codes =
@@ -152,12 +215,7 @@ at::Tensor StripWriter::makeStrips(int64_t first, int64_t end) const {
           .reshape({strips, Layout::kStripRows, numTiles, Layout::kTileColumns})
           .transpose(1, 2)
           .reshape({strips * numTiles, -1});
-
-  at::Tensor planes = makePlanes(first, end);
   std::vector<at::Tensor> parts;
-  if (layout.group)
-    parts.push_back(
-        planes.view({strips * numTiles, planes.numel() / (strips * numTiles)}));
   for (const auto &[bits, places] : slices) {
     at::Tensor own = bits == layout.bits
                          ? tiles
@@ -170,8 +228,21 @@ at::Tensor StripWriter::makeStrips(int64_t first, int64_t end) const {
     for (int64_t part = 1; part < places.size(0); ++part)
       bytes.add_(gather(part), 1 << part * bits);
   }
-  at::Tensor body = at::cat(parts, 1).view({strips, -1});
-  return layout.group ? body : at::cat({planes.select(1, 0), body}, 1);
+  return at::cat(parts, 1);
+}
+
+at::Tensor StripWriter::makeStrips(int64_t first, int64_t end) const {
+  at::Tensor planes = makePlanes(first, end);
+  std::vector<at::Tensor> parts;
+  if (layout.group)
+    parts.push_back(planes);
+  if (layout.hasCodedPlane())
+    parts.push_back(makeCodedPlanes(first, end));
+  parts.push_back(layout.book ? makeFields(first, end)
+                              : makeSlices(first, end));
+  at::Tensor body =
+      at::cat(parts, 1).view({ceilDiv(end - first, Layout::kStripRows), -1});
+  return layout.group ? body : at::cat({planes, body}, 1);
 }
 
 at::Tensor packFragments(const MeasuredWeight &weight) {

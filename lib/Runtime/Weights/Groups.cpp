@@ -14,8 +14,6 @@ static constexpr int64_t kMinGroup = 4;
 /// What dividing a factor out of a plane again can be wrong by.
 static constexpr double kQuotientError = 1e-6;
 
-using Planes = std::array<at::Tensor, kPlanes.size()>;
-
 static bool isTooFine(int64_t period) {
   return period != 0 && period < kMinGroup;
 }
@@ -44,6 +42,10 @@ static std::vector<int64_t> findStarts(const at::Tensor &changes) {
 static int64_t findPeriod(const std::vector<int64_t> &starts) {
   return std::accumulate(starts.begin(), starts.end() - 1, int64_t{0},
                          std::gcd<int64_t, int64_t>);
+}
+
+int64_t findPeriod(const at::Tensor &values) {
+  return findPeriod(findStarts(findChanges(values)));
 }
 
 namespace {
@@ -89,7 +91,7 @@ Runs Runs::find(at::Tensor plane, int64_t rows, int64_t columns) {
   at::Tensor values = plane.reshape({-1, 1})
                           .expand({-1, run / aligned})
                           .reshape({rows, columns / aligned});
-  int64_t period = aligned * findPeriod(findStarts(findChanges(values)));
+  int64_t period = aligned * findPeriod(values);
 
   // Keep one value for each period, and let the rest go.
   run = period ? period : columns;
@@ -190,6 +192,29 @@ static bool groupByValue(Planes planes, MeasuredWeight &weight) {
   return true;
 }
 
+/// Takes what each plane is computed from at the first column of each group.
+static void sampleInnerTerms(WeightTerms &terms, MeasuredWeight &weight) {
+  if (!weight.layout.group || weight.layout.hasFactors)
+    return;
+  at::Tensor firsts =
+      at::arange(0, terms.columns, weight.layout.group, weight.codes.device());
+  if (weight.layout.hasOrder)
+    firsts = weight.order.index_select(0, firsts);
+  auto sample = [&](at::Tensor &term) {
+    if (!term.defined())
+      return at::Tensor();
+    Runs runs = Runs::find(std::exchange(term, {}), terms.rows, terms.columns);
+    return runs.values.index_select(1, firsts.floor_divide(runs.run));
+  };
+  for (Plane plane : kPlanes) {
+    if (!weight.planes[plane].defined())
+      continue;
+    weight.inner[plane].codes = sample(terms.inner[plane].codes);
+    std::ranges::transform(terms.inner[plane].planes,
+                           weight.inner[plane].planes.begin(), sample);
+  }
+}
+
 void findGroups(WeightTerms &terms, MeasuredWeight &weight) {
   std::array<Runs, kPlanes.size()> runs;
   for (Plane plane : kPlanes) {
@@ -223,6 +248,7 @@ void findGroups(WeightTerms &terms, MeasuredWeight &weight) {
   else if (!groupByValue(planes, weight))
     throw NoLayout(Cause::SmallGroups,
                    isTooFine(runs[Scale].period) ? Term::Scale : Term::Offset);
+  sampleInnerTerms(terms, weight);
 }
 
 } // namespace husk::runtime

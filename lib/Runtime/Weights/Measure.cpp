@@ -3,10 +3,20 @@
 
 #include "Weights/Measure.h"
 
+#include <ATen/ops/ones_like.h>
+
 namespace husk::runtime {
 
-/// Turns `plane` into the narrowest type that holds it exactly.
-static PlaneType narrow(at::Tensor &plane, double neutral) {
+void MeasuredWeight::multiply(Plane plane, double unit) {
+  Planes &own = inner[plane].planes;
+  if (inner[plane].codes.defined() && !own[Scale].defined())
+    own[Scale] = at::ones_like(inner[plane].codes);
+  for (at::Tensor *tensor : {&planes[plane], &own[Scale], &own[Offset]})
+    if (tensor->defined())
+      *tensor = tensor->mul(unit);
+}
+
+PlaneType narrow(at::Tensor &plane, double neutral) {
   if (!plane.defined() || plane.eq(neutral).all().item<bool>()) {
     plane.reset();
     return PlaneType::Absent;
@@ -46,26 +56,22 @@ static at::Tensor toCommonType(const at::Tensor &tensor) {
 /// changes no product. Then no entry and no scaled input overflows in float16,
 /// and as few as possible lose bits.
 static void balance(MeasuredWeight &weight) {
-  auto &[scale, zero, offset] = weight.planes;
-  auto multiply = [](double unit, std::initializer_list<at::Tensor *> tensors) {
-    for (at::Tensor *tensor : tensors)
-      if (tensor->defined())
-        *tensor = tensor->mul(unit);
-  };
   auto getUnit = [](const at::Tensor &values) {
     auto largest = values.abs().max().item<double>();
     return largest == 0 ? 1 : std::exp2(std::ceil(std::log2(largest)));
   };
   if (weight.factors.defined()) {
     double unit = getUnit(weight.factors);
-    multiply(1 / unit, {&weight.factors});
-    multiply(unit, {&scale, &offset});
+    weight.factors = weight.factors.div(unit);
+    weight.multiply(Scale, unit);
+    weight.multiply(Offset, unit);
   }
-  if (!weight.table.defined() || !scale.defined())
+  if (!weight.table.defined() || !weight.planes[Scale].defined())
     return;
   if (double unit = getUnit(weight.table); unit < 1 || unit > 0x1p15) {
-    multiply(0x1p8 / unit, {&weight.table, &zero});
-    multiply(unit / 0x1p8, {&scale});
+    weight.table = weight.table.mul(0x1p8 / unit);
+    weight.multiply(Zero, 0x1p8 / unit);
+    weight.multiply(Scale, unit / 0x1p8);
   }
 }
 
@@ -80,6 +86,7 @@ static void moveBaseToZero(MeasuredWeight &weight) {
       !moved.equal(moved.clamp(INT8_MIN, INT8_MAX)))
     return;
   zero = moved;
+  weight.inner[Zero] = {};
   weight.layout.base = 0;
 }
 
@@ -98,6 +105,12 @@ std::variant<MeasuredWeight, Obstacle> measure(WeightTerms terms) {
     for (Plane plane : kPlanes)
       weight.layout.planes[plane] =
           narrow(weight.planes[plane], plane == Scale ? 1 : 0);
+    // Looking up a vector takes longer than reading its codes. So it is only
+    // for weights that the user has stored in fewer bits.
+    int64_t bits = weight.layout.bits * weight.codes.numel();
+    if (bits - bits / 20 > terms.sourceBits)
+      findBook(weight);
+    encodePlanes(weight);
     return weight;
   } catch (const NoLayout &refusal) {
     return refusal.obstacle;

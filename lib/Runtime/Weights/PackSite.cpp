@@ -13,20 +13,35 @@ namespace husk::runtime {
 PackSite::PackSite(const schema::PackSiteT &own, size_t numRegisters,
                    Library &library)
     : index(own.index), rows(own.rows), columns(own.columns),
-      recipe(&library.getFunction(own.recipe)), device(own.device),
-      sources(checkRegisters(own.sources, numRegisters)),
+      recipe(&library.getFunction(own.recipe)), isSparse(own.is_sparse),
+      device(own.device), sources(checkRegisters(own.sources, numRegisters)),
       result(checkRegisters({own.result}, numRegisters).front()) {
   std::string identity =
-      c10::str(library.getEncoded(own.recipe).digest, rows, device);
+      c10::str(library.getEncoded(own.recipe).digest, rows, device, isSparse);
   for (Term term : own.planes) {
-    planes.push_back(kPlanes.at(static_cast<size_t>(term) - 1));
-    identity += kPlaneNames[planes.back()];
+    Term owner = terms.size() < own.owners.size() ? own.owners[terms.size()]
+                                                  : Term::Whole;
+    terms.emplace_back(owner, term);
+    identity += c10::str(EnumNameTerm(owner), EnumNameTerm(term));
   }
   recipeId = WeightCache::identifyRecipe(identity);
   if (own.layout)
     expected = PackedLayout::read(*own.layout);
   else if (own.obstacle)
     expected = Obstacle(*own.obstacle);
+}
+
+/// Of those `tensors` that could hold codes. One that is far smaller than the
+/// largest is a table.
+static int64_t countCodeBits(c10::ArrayRef<at::Tensor> tensors) {
+  std::vector<int64_t> sizes = {0};
+  for (const at::Tensor &tensor : tensors)
+    if (!tensor.is_floating_point())
+      sizes.push_back(8 * tensor.numel() * tensor.element_size());
+  int64_t largest = std::ranges::max(sizes), total = 0;
+  for (int64_t size : sizes)
+    total += size > largest / 8 ? size : 0;
+  return total ? total : INT64_MAX;
 }
 
 static PackedWeight packOn(c10::Device home, const PackSite &site,
@@ -37,15 +52,23 @@ static PackedWeight packOn(c10::Device home, const PackSite &site,
   results = site.recipe->finish(
       site.recipe->enter(std::move(results), {.home = home}));
 
+  at::Tensor codes = std::move(results.at(0)).toTensor();
+  if (site.isSparse)
+    return {PackedLayout{.coding = Coding::Sparse},
+            packSparse(codes.reshape({site.rows, site.columns}))};
+
   bool isForGPU = site.device.is_cuda();
-  WeightTerms terms{site.rows,
-                    site.columns,
-                    std::move(results.at(0)).toTensor(),
-                    {},
-                    isForGPU};
-  for (size_t position = 0; position < site.planes.size(); ++position)
-    terms.planes[site.planes[position]] =
-        std::move(results.at(position + 1)).toTensor();
+  WeightTerms terms{site.rows, site.columns, std::move(codes), {}, isForGPU};
+  auto toPlane = [](Term term) { return static_cast<size_t>(term) - 1; };
+  for (size_t position = 1; auto [owner, term] : site.terms) {
+    at::Tensor &place =
+        owner == Term::Whole ? terms.planes.at(toPlane(term))
+        : term == Term::Codes
+            ? terms.inner.at(toPlane(owner)).codes
+            : terms.inner.at(toPlane(owner)).planes.at(toPlane(term));
+    place = std::move(results.at(position++)).toTensor();
+  }
+  terms.sourceBits = countCodeBits(tensors);
   auto measured = measure(std::move(terms));
   auto *weight = std::get_if<MeasuredWeight>(&measured);
   if (!weight)

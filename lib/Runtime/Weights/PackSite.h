@@ -21,7 +21,10 @@ struct PackSite {
   int64_t index = 0, rows = 0, columns = 0;
   const Function *recipe = nullptr;
   int64_t recipeId = 0;
-  std::vector<Plane> planes;
+  /// For each result after the codes: the plane that it is a term of, or
+  /// `Term::Whole`, and which term it is.
+  std::vector<std::pair<Term, Term>> terms;
+  bool isSparse = false;
   /// Where the kernel runs.
   c10::Device device = c10::kCPU;
   /// What the program was compiled for.

@@ -5,6 +5,9 @@
 #include "Devices/Parallel.h"
 #include "Weights/WeightMemory.h"
 
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+
 #include <cstring>
 
 namespace husk::runtime {
@@ -56,37 +59,57 @@ static void placeRow(const uint8_t *codes, uint8_t shift, const uint8_t *places,
   }
 }
 
+/// Writes the first `count` of 16 fields of `bits` bits to zeroed `bytes`.
+template <typename Field>
+static void writeFields(const at::Tensor &matrix, int64_t firstRow,
+                        int64_t count, int64_t column, int64_t bits,
+                        uint8_t *bytes) {
+  const Field *first = matrix.const_data_ptr<Field>() + column;
+  for (int64_t lane = 0; lane < count; ++lane) {
+    uint8_t *next = bytes + lane * bits / 8;
+    auto field =
+        static_cast<uint64_t>(first[(firstRow + lane) * matrix.size(1)]);
+    for (field <<= lane * bits % 8; field; field >>= 8)
+      *next++ |= static_cast<uint8_t>(field);
+  }
+}
+
+/// Writes a `column` of `plane`, which may be absent, for `count` rows. Gives
+/// where the next plane starts.
+static uint8_t *writePlane(const at::Tensor &plane, int64_t firstRow,
+                           int64_t count, int64_t column, uint8_t *bytes) {
+  if (!plane.defined())
+    return bytes;
+  int64_t size = plane.element_size(), width = plane.size(1);
+  const uint8_t *first = getData(plane) + (firstRow * width + column) * size;
+  for (int64_t lane = 0; lane < count; ++lane)
+    std::memcpy(bytes + lane * size, first + lane * width * size, size);
+  return bytes + kPanelRows * size;
+}
+
 namespace {
 
 class PanelWriter {
 public:
   explicit PanelWriter(const MeasuredWeight &weight)
-      : layout(weight.layout), rows(weight.codes.size(0)),
+      : weight(weight), layout(weight.layout), rows(weight.codes.size(0)),
         columns(weight.codes.size(1)), numGroups(layout.getNumGroups(columns)),
         codes(getData(weight.codes)), shifts(getData(weight.shifts)) {
-    std::ranges::transform(weight.planes, planes.begin(), getData);
     for (int64_t code = 0; code < kStepCodes; ++code)
       places[code] = layout.getPlace(code / kStepColumns, code % kStepColumns);
   }
 
-  /// Writes a group of the panel that starts at `firstRow` to zeroed `bytes`.
-  void writeGroup(int64_t firstRow, int64_t group, uint8_t *bytes) const {
-    if (places[3] == 3)
-      write<4>(firstRow, group, bytes);
-    else if (places[1] == 1)
-      write<2>(firstRow, group, bytes);
-    else
-      write<1>(firstRow, group, bytes);
-  }
+  /// Writes the panel that starts at `firstRow` to zeroed `bytes`.
+  void writePanel(int64_t firstRow, uint8_t *bytes) const;
 
 private:
   template <int64_t Run>
   void write(int64_t firstRow, int64_t group, uint8_t *bytes) const;
 
+  const MeasuredWeight &weight;
   PackedLayout layout;
   int64_t rows, columns, numGroups;
   const uint8_t *codes, *shifts;
-  std::array<const uint8_t *, kPlanes.size()> planes{};
   Step places{};
 };
 
@@ -98,17 +121,16 @@ void PanelWriter::write(int64_t firstRow, int64_t group, uint8_t *bytes) const {
   auto getPosition = [&](int64_t lane) {
     return (firstRow + lane) * numGroups + group;
   };
-  for (Plane plane : kPlanes)
-    if (int64_t size = getBytes(layout.planes[plane]))
-      for (int64_t lane = 0; lane < lanes; ++lane)
-        std::memcpy(bytes + layout.getPlaneStart(plane) + lane * size,
-                    planes[plane] + getPosition(lane) * size, size);
-
   // A group's blocks follow each other, and so do their steps.
-  bytes += layout.getCodesStart();
   int64_t width = layout.getGroupColumns(columns);
   int64_t end = std::min(columns, (group + 1) * width);
   for (int64_t first = group * width; first < end; first += kStepColumns) {
+    if (layout.book) {
+      writeFields<int32_t>(weight.fields, firstRow, lanes, first / kStepColumns,
+                           layout.getStepBits(), bytes);
+      bytes += layout.getStepBytes();
+      continue;
+    }
     Step step = {};
     int64_t count = std::min(kStepColumns, end - first);
     for (int64_t lane = 0; lane < lanes; ++lane) {
@@ -129,21 +151,73 @@ void PanelWriter::write(int64_t firstRow, int64_t group, uint8_t *bytes) const {
   }
 }
 
+void PanelWriter::writePanel(int64_t firstRow, uint8_t *bytes) const {
+  int64_t lanes = std::min(kPanelRows, rows - firstRow);
+  int64_t run = layout.run ? layout.run : numGroups;
+  for (int64_t group = 0; group < numGroups; ++group) {
+    for (const MeasuredPlane &own : weight.coded) {
+      if (group % run == 0) {
+        bytes = writePlane(own.scale, firstRow, lanes, group / run, bytes);
+        bytes = writePlane(own.offset, firstRow, lanes, group / run, bytes);
+      }
+    }
+    for (Plane plane : kPlanes) {
+      writePlane(weight.planes[plane], firstRow, lanes, group,
+                 bytes + layout.getPlaneStart(plane));
+      if (layout.coded[plane])
+        writeFields<uint8_t>(weight.coded[plane].codes, firstRow, lanes, group,
+                             layout.coded[plane].bits,
+                             bytes + layout.getFieldsStart(plane));
+    }
+    uint8_t *blocks = bytes + layout.getCodesStart();
+    if (places[3] == 3)
+      write<4>(firstRow, group, blocks);
+    else if (places[1] == 1)
+      write<2>(firstRow, group, blocks);
+    else
+      write<1>(firstRow, group, blocks);
+    bytes += layout.getGroupBytes(columns);
+  }
+}
+
+at::Tensor packTables(const MeasuredWeight &weight) {
+  std::vector<at::Tensor> parts = {at::empty({0}, at::kByte)};
+  for (const at::Tensor &part :
+       {weight.table, weight.book, weight.coded[Scale].key,
+        weight.coded[Zero].key, weight.coded[Offset].key})
+    if (part.defined())
+      parts.push_back(part.view(at::kByte));
+  return at::cat(parts);
+}
+
+at::Tensor packSparse(const at::Tensor &values) {
+  at::Tensor isKept = values.ne(0);
+  at::Tensor ends = isKept.sum(1).cumsum(0).to(at::kInt);
+  at::Tensor columns = isKept.nonzero().slice(1, 1).to(at::kInt);
+  at::Tensor floats =
+      values.masked_select(isKept).to(at::kFloat).view(at::kInt);
+  return at::cat({ends.new_zeros({1}), ends,
+                  at::cat({columns, floats.unsqueeze(1)}, 1).flatten()})
+      .view(at::kByte);
+}
+
 at::Tensor pack(const MeasuredWeight &weight) {
   const PackedLayout &layout = weight.layout;
   int64_t columns = weight.codes.size(1);
   int64_t numPanels = ceilDiv(weight.codes.size(0), kPanelRows);
   int64_t panelsStart = layout.getPanelsStart(columns),
           panelBytes = layout.getPanelBytes(columns);
-  at::Tensor packed = allocateWeight(panelsStart + numPanels * panelBytes);
+  int64_t tailStart = panelsStart + numPanels * panelBytes;
+  at::Tensor packed = allocateWeight(tailStart + layout.getTailBytes());
   auto *bytes = packed.mutable_data_ptr<uint8_t>();
 
   std::memset(bytes, 0, panelsStart);
+  std::memset(bytes + tailStart, 0, layout.getTailBytes());
   for (const auto &[vector, start] :
-       {std::pair(weight.table, int64_t{0}),
+       {std::pair(packTables(weight), int64_t{0}),
         {weight.order, layout.getOrderStart()},
         {weight.factors, layout.getFactorsStart(columns)}})
-    if (vector.defined())
+    if (vector.defined() && vector.numel())
       std::memcpy(bytes + start, getData(vector), vector.nbytes());
 
   PanelWriter writer(weight);
@@ -151,9 +225,7 @@ at::Tensor pack(const MeasuredWeight &weight) {
     for (int64_t panel = begin; panel < end; ++panel) {
       uint8_t *start = bytes + panelsStart + panel * panelBytes;
       std::memset(start, 0, panelBytes);
-      for (int64_t group = 0; group < layout.getNumGroups(columns); ++group)
-        writer.writeGroup(panel * kPanelRows, group,
-                          start + group * layout.getGroupBytes(columns));
+      writer.writePanel(panel * kPanelRows, start);
     }
   });
   return packed;

@@ -14,6 +14,12 @@ at::Tensor pack(const MeasuredWeight &weight);
 /// For a GPU, on the device of the codes: see husk/Support/FragmentLayout.h.
 at::Tensor packFragments(const MeasuredWeight &weight);
 
+/// For either, on the device of the matrix `values`, which is mostly zeros.
+at::Tensor packSparse(const at::Tensor &values);
+
+/// The table, the book and the keys of `weight`, as bytes on the CPU.
+at::Tensor packTables(const MeasuredWeight &weight);
+
 } // namespace husk::runtime
 
 #endif // HUSK_LIB_RUNTIME_WEIGHTS_PACKING_H

@@ -85,6 +85,7 @@ static VectorUnit describeX86(function_ref<bool(StringRef)> has) {
     unit.wordDot = {"llvm.x86.avx2.pmadd.wd"};
     unit.byteDot = {"llvm.x86.avx2.pmadd.ub.sw"};
     unit.byteLookup = "llvm.x86.avx2.pshuf.b";
+    unit.wordLookup = "llvm.x86.avx2.permd";
   }
   if (has("+avxvnni")) {
     unit.wordDot = {"llvm.x86.avx512.vpdpwssd.256", true};
@@ -96,6 +97,7 @@ static VectorUnit describeX86(function_ref<bool(StringRef)> has) {
     unit.wordDot = {"llvm.x86.avx512.pmaddw.d.512"};
     unit.byteDot = {"llvm.x86.avx512.pmaddubs.w.512"};
     unit.byteLookup = "llvm.x86.avx512.pshuf.b.512";
+    unit.wordLookup = "llvm.x86.avx512.permvar.si.512";
   }
   if (has("+avx512bw,+avx512vnni")) {
     unit.wordDot = {"llvm.x86.avx512.vpdpwssd.512", true};
@@ -121,5 +123,6 @@ Expected<VectorUnit> husk::getVectorUnit(StringRef cpu) {
       .wordDot = {},
       .byteDot = {has("+dotprod") ? "llvm.aarch64.neon.sdot" : "", true},
       .byteLookup = "llvm.aarch64.neon.tbl1",
+      .wordLookup = "",
       .convertsHalves = true};
 }

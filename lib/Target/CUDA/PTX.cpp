@@ -139,6 +139,10 @@ FailureOr<PTXKernels> husk::compileToPTX(ModuleOp module) {
   if (!translated)
     return failure();
   translated->setTargetTriple((*machine)->getTargetTriple());
+  // A few comparisons cost a warp less than an indirect branch.
+  for (llvm::Function &function : *translated)
+    if (!function.isDeclaration())
+      function.addFnAttr("no-jump-tables", "true");
   translated->setDataLayout((*machine)->createDataLayout());
   if (llvm::Error error = optimize(*translated, **machine))
     return report(std::move(error));

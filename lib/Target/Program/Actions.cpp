@@ -130,6 +130,7 @@ static void serializeCheckedCall(CheckedCallOp op, schema::CheckedCallT &out) {
   out.weights = op.getWeights().size();
   out.dims = op.getDims();
   if (std::optional<StringRef> kernel = op.getKernel()) {
+    out.weight_rows = static_cast<int64_t>(op.getRows().value_or(0));
     out.description = ("the CUDA kernel " + *kernel).str();
     return;
   }

@@ -127,8 +127,15 @@ static void serializeWeights(func::FuncOp entry, schema::BoundaryT &out) {
     use.source = own.getSource() ? own.getSource().getValue() : "";
     if (own.getObstacle())
       own.getObstacle().getValue().write(emplace(use.obstacle));
-    use.op = own.getOp() ? own.getOp().getValue() : "";
-    use.op_line = own.getOpLine() ? own.getOpLine().getValue() : "";
+    auto spell = [](StringAttr text) { return text ? text.str() : ""; };
+    use.op = spell(own.getOp());
+    use.op_line = spell(own.getOpLine());
+    use.kernel = spell(own.getKernel());
+    use.bits = own.getBits() ? own.getBits().getValueAsDouble() : 0;
+    use.is_corrected = own.getCorrected();
+    use.is_rotated = own.getRotated();
+    use.undecoded_op = spell(own.getUndecodedOp());
+    use.undecoded_line = spell(own.getUndecodedLine());
   }
   for (PackOp pack : entry.getOps<PackOp>()) {
     if (pack.getIndex() >= out.weights.size())

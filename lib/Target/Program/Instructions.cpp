@@ -110,10 +110,13 @@ LogicalResult FunctionWriter::writePack(PackOp op, schema::PackSiteT &out) {
   out.rows = op.getType().getRows();
   out.columns = op.getType().getColumns();
   out.device = op.getType().getDevice();
-  for (StringRef name : op.getPlanes().getAsValueRange<StringAttr>())
-    for (Plane plane : kPlanes)
-      if (name == StringRef(kPlaneNames[plane]))
-        out.planes.push_back(toTerm(plane));
+  for (StringRef name : op.getPlanes().getAsValueRange<StringAttr>()) {
+    if (auto terms = PackOp::parsePlane(name)) {
+      out.owners.push_back(terms->first);
+      out.planes.push_back(terms->second);
+    }
+  }
+  out.is_sparse = op.getSparse();
   if (LayoutAttr layout = op.getLayoutAttr())
     layout.getValue().write(emplace(out.layout));
   if (ObstacleAttr obstacle = op.getObstacleAttr())

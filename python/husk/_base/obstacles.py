@@ -14,7 +14,7 @@ _WRITTEN = "the program writes to the weight", "do that outside the compiled fun
 _EXPLANATIONS: dict[Cause, tuple[str, ...]] = {
     Cause.TOO_MANY_VALUES: (
         "its codes take more than 256 values",
-        "after unpacking or a lookup, only multiply by scales and add offsets",
+        "after unpacking or a lookup in one table, only multiply by scales and add offsets",
     ),
     Cause.NOT_FINITE: ("its {term} {is_} not finite", "keep infinity and NaN out of {it}"),
     Cause.COMPLEX: ("its codes are complex", "keep real and imaginary parts apart"),
@@ -28,7 +28,7 @@ _EXPLANATIONS: dict[Cause, tuple[str, ...]] = {
     ),
     Cause.RESTLESS: (
         "the weight changes from call to call",
-        "it will be fused again once it stays the same",
+        "it will be packed again once it stays the same",
     ),
     Cause.OVERWRITTEN: _WRITTEN,
     Cause.WRITTEN: _WRITTEN,

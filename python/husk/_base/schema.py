@@ -40,6 +40,8 @@ class Coding(enum.IntEnum):
     EXACT_TABLE = 2
     E4M3 = 3
     E5M2 = 4
+    E8M0 = 5
+    SPARSE = 6
 
 
 class PlaneType(enum.IntEnum):
@@ -176,6 +178,22 @@ class TensorType:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class CodedPlane:
+    bits: int = 0
+    coding: Coding = Coding.INTEGER
+    scale: PlaneType = PlaneType.ABSENT
+    offset: PlaneType = PlaneType.ABSENT
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Book:
+    columns: int = 0
+    bits: int = 0
+    signs: int = 0
+    mirror: int = 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Layout:
     bits: int = 0
     group: int = 0
@@ -187,6 +205,11 @@ class Layout:
     offset: PlaneType = PlaneType.ABSENT
     has_order: bool = False
     has_factors: bool = False
+    coded_scale: CodedPlane | None = None
+    coded_zero: CodedPlane | None = None
+    coded_offset: CodedPlane | None = None
+    run: int = 0
+    book: Book | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -266,6 +289,11 @@ class WeightUse:
     obstacle: Obstacle | None = None
     op: str = ""
     op_line: str = ""
+    bits: float = 0.0
+    is_corrected: bool = False
+    is_rotated: bool = False
+    undecoded_op: str = ""
+    undecoded_line: str = ""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -460,6 +488,8 @@ class PackSite:
     obstacle: Obstacle | None = None
     sources: tuple[int, ...] = ()
     result: int = 0
+    owners: tuple[Term, ...] = ()
+    is_sparse: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -80,7 +80,7 @@ class VariantWriter:
                 warnings.warn(message, HuskWarning, stacklevel=2)
         program, uses = builds.freeze(unfixed)
         for name, use in uses:
-            if use.obstacle and use.obstacle.cause is schema.Cause.NOT_FIXED:
+            if use.obstacle and use.obstacle.cause is schema.Cause.NOT_FIXED and not use.kernel:
                 reason = obstacles.explain(use.obstacle).problem
                 message = f"husk: {use.line}: {name} runs unfused, since {reason}"
                 warnings.warn(message, HuskWarning, stacklevel=2)

@@ -8,8 +8,10 @@ import torch
 import husk
 from cuda_formats import BF16, F16, F32, FP4, LAYOUTS, Coded, tile_packed
 from device import DEVICE, IS_REAL, export, make, needs_gpu, randint, randn
+from format_trials import check_gradient, check_products
 from libraries import LIBRARIES, quantized
 from random_formats import RandomFormat
+from random_kinds import KINDS, RandomKind
 from support import (
     BOUNDS,
     FORMATS,
@@ -69,6 +71,15 @@ def test_random_formats(seed):
         for rows in ROWS[1:]:
             x = randn(rows, model.in_features, dtype=model.dtype)
             assert error_in_norm(program(x), model(x, torch.float64)) <= BOUNDS[model.dtype], model
+
+
+@pytest.mark.parametrize("seed", [*range(2 * len(KINDS)), 41])
+def test_random_kinds(seed):
+    with DEVICE:
+        model = RandomKind(seed)
+        check_products(model, DEVICE)
+        if seed < len(KINDS):
+            check_gradient(model, DEVICE)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -39,6 +39,9 @@ struct VectorUnit {
   /// Looks each byte up in the 16 bytes of a table that lie beside it. Empty if
   /// there is no such intrinsic.
   llvm::StringRef byteLookup;
+  /// Takes a register of words, and gives those that the low bits of a second
+  /// one number. Empty if there is no such intrinsic.
+  llvm::StringRef wordLookup;
   /// Whether it converts between f16 and f32.
   bool convertsHalves = false;
 };

@@ -65,9 +65,9 @@ SmallVector<Value> Aliasing::getAliases(Value value) const {
 
 bool Aliasing::isExternal(Value value) const {
   return llvm::any_of(getAliases(value), [](Value alias) {
-    return !isa_and_present<TorchOp, DequantMatmulOp, DequantRowsOp, AllocOp,
-                            CheckedCallOp, MapOp, AttentionOp, GroupOp>(
-        alias.getDefiningOp());
+    return !isa_and_present<TorchOp, DequantMatmulOp, DequantRowsOp, DecodeOp,
+                            AllocOp, CheckedCallOp, MapOp, AttentionOp,
+                            GroupOp>(alias.getDefiningOp());
   });
 }
 
@@ -103,7 +103,7 @@ static bool hasCall(Operation *op, function_ref<bool(TorchOp)> matches) {
                ? WalkResult::interrupt()
                : WalkResult::advance();
   };
-  return !isa<MapOp>(op) && op->walk(visit).wasInterrupted();
+  return !isa<MapOp, DecodeOp>(op) && op->walk(visit).wasInterrupted();
 }
 
 static bool writes(TorchOp call) { return !call.getWrites().empty(); }

@@ -7,10 +7,10 @@
 using namespace mlir;
 using namespace husk;
 
-/// Floats in rows of a known width whose elements are adjacent.
+/// Floats or codes in rows of a known width whose elements are adjacent.
 static bool hasPlainRows(Value value) {
   auto type = dyn_cast<husk::TensorType>(value.getType());
-  return type && isActivationType(type.getElementType()) && !type.getNeg() &&
+  return type && isRowElement(type.getElementType()) && !type.getNeg() &&
          getWidth(value) > 0 &&
          (getWidth(value) == 1 || type.computeStrides().back() == 1);
 }
@@ -24,9 +24,35 @@ static bool isLastDim(TorchOp op, unsigned position, int64_t rank) {
   return dim && (dim.getInt() == -1 || dim.getInt() == rank - 1);
 }
 
+static bool hasCodes(Value tensor) {
+  return isCodeType(cast<husk::TensorType>(tensor.getType()).getElementType());
+}
+
+/// Whether `op` makes codes of floats that a clamp has brought into their
+/// range. What a cast does with others differs between releases and devices.
+static bool isQuantization(TorchOp op) {
+  using enum Meaning;
+  auto source = op.getOperand(0).getDefiningOp<TorchOp>();
+  while (source && source.getNumOperands() == 1 &&
+         !hasCodes(source.getOperand(0)) &&
+         llvm::is_contained({Round, Floor, Reshape}, source.getMeaning()))
+    source = source.getOperand(0).getDefiningOp<TorchOp>();
+  if (op.getMeaning() != Convert || !source || source.getMeaning() != Clamp ||
+      hasCodes(op.getOperand(0)))
+    return false;
+  auto type = dyn_cast<FloatType>(
+      cast<husk::TensorType>(op.getResult(0).getType()).getElementType());
+  double most =
+      type ? APFloat::getLargest(type.getFloatSemantics()).convertToDouble()
+           : INT8_MAX;
+  std::optional<double> low = getNumber(source, 1), high = getNumber(source, 2);
+  return low && high && *low >= (type ? -most : INT8_MIN) && *low <= *high &&
+         *high <= most;
+}
+
 bool husk::isReduction(TorchOp op) {
   using enum Meaning;
-  return llvm::is_contained({Sum, Mean, Max, Softmax, LayerNorm},
+  return llvm::is_contained({Sum, Mean, Max, Min, Softmax, LayerNorm},
                             op.getMeaning());
 }
 
@@ -80,6 +106,8 @@ bool husk::isRowOp(TorchOp op) {
       !hasPlainRows(op.getResult(0)) ||
       !llvm::all_of(op.getOperands(), hasPlainRows) || !suitsDevice(op))
     return false;
+  if (hasCodes(op.getResult(0)))
+    return isQuantization(op);
   int64_t rank = std::ssize(getShape(op.getResult(0)));
   auto isOperand = [&](unsigned position) {
     return op.getTensor(position) || getNumber(op, position);
@@ -94,6 +122,20 @@ bool husk::isRowOp(TorchOp op) {
     return isOperand(0) && isOperand(1) && !op.getArgument(2);
   case Pow:
     return op.getTensor(0) && (getNumber(op, 1) == 2 || getNumber(op, 1) == 3);
+  case Minimum:
+  case Maximum:
+  case ClampAbove:
+    return op.getTensor(0) && isOperand(1);
+  case Clamp:
+    return op.getTensor(0) &&
+           llvm::all_of(std::array{1U, 2U}, [&](unsigned bound) {
+             return !op.getArgument(bound) || isOperand(bound);
+           });
+  case Round:
+    return op.getTensor(0) && !op.getArgument(1);
+  case Zeros: // What a row's least or greatest is compared with.
+    return op.getSchema() == aten::ZerosLike && getWidth(op.getResult(0)) == 1;
+  case Floor:
   case Convert:
   case Neg:
   case Abs:
@@ -110,6 +152,7 @@ bool husk::isRowOp(TorchOp op) {
   case Sum:
   case Mean:
   case Max:
+  case Min:
     return op.getTensor(0) && isLastDim(op, 1, rank) && getNumber(op, 2) == 1 &&
            !op.getArgument(3);
   case Softmax:

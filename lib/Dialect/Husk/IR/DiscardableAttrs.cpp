@@ -81,6 +81,9 @@ static constexpr auto kRules = std::to_array<Rule>(
       "a string on an argument or a result"},
      {kNameAttr, Result, is<StringAttr>, "a string on an argument or a result"},
      {kTrainedAttr, Call, is<UnitAttr>, "a mark on a husk.op"},
+     {kCorrectedAttr, Call, is<UnitAttr>, "a mark on a husk.op"},
+     {kRotatedAttr, Call, is<UnitAttr>, "a mark on a husk.op"},
+     {kSparseAttr, Call, is<IntegerAttr>, "an integer on a husk.op"},
      {kKernelAttr, Pack, is<StringAttr>, "a string on a husk.pack"}});
 
 static LogicalResult verifyAt(std::optional<Place> place, Operation *op,

@@ -117,6 +117,40 @@ static Value buildArithmetic(ImplicitLocOpBuilder &b, TorchOp op,
   return SubFOp::create(b, lhs, rhs);
 }
 
+/// Those that are one op of the math dialect.
+static Value buildFunction(ImplicitLocOpBuilder &b, Meaning meaning, Value x) {
+  using enum Meaning;
+  using namespace math;
+  constexpr auto kNames = std::to_array<std::pair<Meaning, StringLiteral>>(
+      {{Abs, AbsFOp::getOperationName()},
+       {Sqrt, SqrtOp::getOperationName()},
+       {Exp, ExpOp::getOperationName()},
+       {Exp2, Exp2Op::getOperationName()},
+       {Expm1, ExpM1Op::getOperationName()},
+       {Log, LogOp::getOperationName()},
+       {Log2, Log2Op::getOperationName()},
+       {Log1p, Log1pOp::getOperationName()},
+       {Sin, SinOp::getOperationName()},
+       {Cos, CosOp::getOperationName()},
+       {Tan, TanOp::getOperationName()},
+       {Asin, AsinOp::getOperationName()},
+       {Atan, AtanOp::getOperationName()},
+       {Sinh, SinhOp::getOperationName()},
+       {Cosh, CoshOp::getOperationName()},
+       {Tanh, TanhOp::getOperationName()},
+       {Asinh, AsinhOp::getOperationName()},
+       {Atanh, AtanhOp::getOperationName()},
+       {Erf, ErfOp::getOperationName()},
+       {Ceil, CeilOp::getOperationName()},
+       {Trunc, TruncOp::getOperationName()},
+       {Floor, FloorOp::getOperationName()}});
+  for (auto [own, name] : kNames)
+    if (own == meaning)
+      return b.create(b.getLoc(), b.getStringAttr(name), x, x.getType())
+          ->getResult(0);
+  return {};
+}
+
 Value husk::buildFormula(ImplicitLocOpBuilder &b, TorchOp op,
                          function_ref<Value(unsigned)> getArgument) {
   using enum Meaning;
@@ -134,6 +168,8 @@ Value husk::buildFormula(ImplicitLocOpBuilder &b, TorchOp op,
   switch (meaning) {
   case Pow: {
     std::optional<double> power = getNumber(op, 1);
+    if (power == 0.5)
+      return math::SqrtOp::create(b, x);
     if (power != 2 && power != 3)
       return math::PowFOp::create(b, x, getArgument(1));
     Value square = MulFOp::create(b, x, x);
@@ -141,29 +177,36 @@ Value husk::buildFormula(ImplicitLocOpBuilder &b, TorchOp op,
   }
   case Neg:
     return NegFOp::create(b, x);
-  case Abs:
-    return math::AbsFOp::create(b, x);
-  case Sqrt:
-    return math::SqrtOp::create(b, x);
+  case Addcmul: {
+    Value factor = getArgument(1);
+    if (op.getArgument(3))
+      factor = MulFOp::create(b, getArgument(3), factor);
+    return AddFOp::create(b, x, MulFOp::create(b, factor, getArgument(2)));
+  }
+  case Lerp: {
+    Value distance = SubFOp::create(b, getArgument(1), x);
+    return AddFOp::create(b, x, MulFOp::create(b, getArgument(2), distance));
+  }
+  case Ldexp:
+    return MulFOp::create(b, x, math::Exp2Op::create(b, getArgument(1)));
+  case CopySign:
+    return math::CopySignOp::create(b, x, getArgument(1));
+  case Sign: {
+    Value zero = buildLike(b, x, 0);
+    Value hasSign =
+        arith::CmpFOp::create(b, arith::CmpFPredicate::ONE, x, zero);
+    return arith::SelectOp::create(
+        b, hasSign, math::CopySignOp::create(b, buildLike(b, x, 1), x), zero);
+  }
   case Rsqrt:
     return invert(math::SqrtOp::create(b, x));
   case Reciprocal:
     return invert(x);
-  case Exp:
-    return math::ExpOp::create(b, x);
-  case Log:
-    return math::LogOp::create(b, x);
-  case Sin:
-    return math::SinOp::create(b, x);
-  case Cos:
-    return math::CosOp::create(b, x);
-  case Tanh:
-    return math::TanhOp::create(b, x);
   case Sigmoid:
     return invert(buildLogisticDivisor(b, x));
   case Round:
     return op.getArgument(1) ? Value() : math::RoundEvenOp::create(b, x);
   default:
-    return math::FloorOp::create(b, x);
+    return buildFunction(b, meaning, x);
   }
 }

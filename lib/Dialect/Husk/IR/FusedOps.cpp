@@ -16,13 +16,31 @@ void PackOp::getEffects(
     effects.emplace_back(MemoryEffects::Write::get());
 }
 
+std::optional<std::pair<Term, Term>> PackOp::parsePlane(StringRef name) {
+  auto find = [](StringRef word) {
+    for (Plane plane : kPlanes)
+      if (word == StringRef(kPlaneNames[plane]))
+        return toTerm(plane);
+    return Term::Whole;
+  };
+  auto [first, second] = name.split('.');
+  Term outer = find(first),
+       inner = second == "codes" ? Term::Codes : find(second);
+  if (outer == Term::Whole || (name.contains('.') && inner == Term::Whole))
+    return std::nullopt;
+  return name.contains('.') ? std::pair(outer, inner)
+                            : std::pair(Term::Whole, outer);
+}
+
 LogicalResult PackOp::verify() {
+  if (getLayout() &&
+      getSparse() != (getLayoutAttr().getValue().coding == Coding::Sparse))
+    return emitOpError("has a sparse layout exactly if it is sparse");
   if (getObstacle() && (getLayout() || !use_empty()))
     return emitOpError("has an obstacle, so it can have no layout and no use");
   llvm::SmallDenseSet<StringRef> seen;
   for (StringRef name : getPlanes().getAsValueRange<StringAttr>())
-    if (!llvm::is_contained(kPlaneNames, std::string_view(name)) ||
-        !seen.insert(name).second)
+    if (!parsePlane(name) || !seen.insert(name).second)
       return emitOpError("may list each of \"scale\", \"zero\" and \"offset\" "
                          "once, but lists ")
              << getPlanes();
@@ -72,6 +90,8 @@ static LogicalResult verifyResult(Operation *op, ArrayRef<int64_t> shape,
 
 LogicalResult DequantRowsOp::verify() {
   husk::TensorType indices = getIndices().getType();
+  if (auto pack = getWeight().getDefiningOp<PackOp>(); pack && pack.getSparse())
+    return emitOpError("takes no sparse weight");
   if (!indices.getElementType().isSignlessInteger(64))
     return emitOpError("takes i64 indices, not ") << indices.getElementType();
   Type element = getType().getElementType();
@@ -95,6 +115,11 @@ LogicalResult DequantMatmulOp::verify() {
     return emitOpError("takes f32, bf16, f16 or i8 activations, not ")
            << element;
   }
+  if (auto pack = getWeight().getDefiningOp<PackOp>();
+      pack && pack.getSparse() &&
+      (getBias() || getActivation() || getTransposed() || element.isInteger()))
+    return emitOpError(
+        "has a sparse weight, and so takes floats and nothing else");
   int64_t inputs = weight.getColumns(), outputs = weight.getRows();
   if (getTransposed()) {
     if (getBias() || getActivation() || element.isInteger())

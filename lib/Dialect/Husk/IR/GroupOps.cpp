@@ -13,7 +13,11 @@ bool MapOp::hasReduction() {
 }
 
 bool MapOp::isElementwise() {
-  return !hasReduction() &&
+  auto hasCodes = [](Type row) {
+    return isCodeType(getElementTypeOrSelf(row));
+  };
+  return !hasReduction() && !hasCodes(getYielded().getType()) &&
+         llvm::none_of(getBody().getArgumentTypes(), hasCodes) &&
          getBody().getOps<vector::InsertStridedSliceOp>().empty();
 }
 

@@ -84,8 +84,10 @@ LogicalResult CheckedCallOp::verify() {
   if (getIndices().size() != getTargets().size() ||
       getDims().size() != getTargets().size())
     return emitOpError("needs indices and a dimension for each target");
-  if (!getKernel() && (getWeights().size() != 1 || getNumResults() != 1 ||
-                       getInput().getType().getRank() == 0))
+  if (!getKernel() &&
+      (getWeights().size() != 1 ||
+       !isa<PackedType>(getWeights()[0].getType()) || getNumResults() != 1 ||
+       getInput().getType().getRank() == 0))
     return emitOpError("needs the name of its kernel, or else one weight, one "
                        "result and an input with rows");
   return success();

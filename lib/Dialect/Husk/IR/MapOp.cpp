@@ -46,7 +46,7 @@ static bool isRow(Type type) {
   Type element = getElementTypeOrSelf(type);
   return (vector ? vector.getRank() == 1 && !vector.isScalable()
                  : type == element) &&
-         (isActivationType(element) || element.isInteger(1));
+         (isRowElement(element) || element.isInteger(1));
 }
 
 static bool isF32(Type type) { return getElementTypeOrSelf(type).isF32(); }
@@ -54,9 +54,20 @@ static bool isF32(Type type) { return getElementTypeOrSelf(type).isF32(); }
 static bool isAllowed(Operation *op) {
   using enum vector::CombiningKind;
   return llvm::TypeSwitch<Operation *, bool>(op)
-      .Case<arith::ExtFOp, arith::SelectOp, vector::InsertStridedSliceOp>(
+      .Case<arith::SelectOp, vector::InsertStridedSliceOp>(
           [](auto) { return true; })
-      .Case([](arith::TruncFOp cast) { return !cast.getRoundingmode(); })
+      .Case([](arith::ExtFOp cast) { return isF32(cast.getType()); })
+      .Case([](arith::TruncFOp cast) {
+        return !cast.getRoundingmode() && isF32(cast.getIn().getType());
+      })
+      .Case([](arith::SIToFPOp cast) {
+        return isF32(cast.getType()) &&
+               isCodeType(getElementTypeOrSelf(cast.getIn()));
+      })
+      .Case([](arith::FPToSIOp cast) {
+        return isF32(cast.getIn().getType()) &&
+               isCodeType(getElementTypeOrSelf(cast.getType()));
+      })
       .Case([](arith::ConstantOp constant) {
         return isa<FloatAttr, BoolAttr, SplatElementsAttr>(constant.getValue());
       })
@@ -69,14 +80,15 @@ static bool isAllowed(Operation *op) {
       })
       .Case<arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::DivFOp,
             arith::NegFOp, arith::CmpFOp, math::AbsFOp, math::SqrtOp,
-            math::ExpOp, math::TanhOp, math::ErfcOp>(
+            arith::MinimumFOp, arith::MaximumFOp, math::RoundEvenOp,
+            math::FloorOp, math::ExpOp, math::TanhOp, math::ErfcOp>(
           [](Operation *own) { return isF32(own->getOperand(0).getType()); })
       .Default(false);
 }
 
 /// Whether a kernel can take the rows of `view` for those of `result`.
 static bool hasRowsFor(husk::TensorType view, husk::TensorType result) {
-  bool fits = isActivationType(view.getElementType()) && getWidth(view) > 0 &&
+  bool fits = isRowElement(view.getElementType()) && getWidth(view) > 0 &&
               view.getRank() <= result.getRank() &&
               view.getDevice() == result.getDevice() &&
               (getWidth(view) == 1 || view.computeStrides().back() == 1);
@@ -92,7 +104,7 @@ LogicalResult MapOp::verifyRegions() {
   if (failed(verifyViews(*this, getInputs(), getOffsets(), getViews())))
     return failure();
   if (getType().getRank() == 0 || !hasRowsFor(getType(), getType()))
-    return emitOpError("gives contiguous rows of f32, bf16 or f16 and of a "
+    return emitOpError("gives contiguous rows of floats or codes and of a "
                        "known width, not ")
            << getType();
   SmallVector<Type> rows;

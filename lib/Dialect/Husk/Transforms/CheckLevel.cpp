@@ -36,7 +36,7 @@ static std::optional<Level> findLastLevel(Operation *op) {
     return Level::Objects;
   if (isa<TangentsOp, GradientsOp, CheckpointOp>(op))
     return Level::Tensors;
-  if (isa<DequantMatmulOp, DequantRowsOp, MapOp, AttentionOp, GroupOp,
+  if (isa<DequantMatmulOp, DequantRowsOp, DecodeOp, MapOp, AttentionOp, GroupOp,
           PutRowsOp>(op))
     return Level::Fused;
   return Level::Executable;
@@ -65,8 +65,9 @@ struct CheckLevelPass final : husk::impl::CheckLevelPassBase<CheckLevelPass> {
         return op->emitOpError("belongs to the level '")
                << kNames[static_cast<size_t>(*last)] << "', not to '"
                << kNames[static_cast<size_t>(wanted)] << "'";
-      // A map's verifier answers for its body.
-      return isa<MapOp>(op) ? WalkResult::skip() : WalkResult::advance();
+      // Their verifiers answer for their bodies.
+      return isa<MapOp, DecodeOp>(op) ? WalkResult::skip()
+                                      : WalkResult::advance();
     };
     if (module.getBody()->walk<WalkOrder::PreOrder>(check).wasInterrupted())
       return signalPassFailure();

@@ -249,7 +249,7 @@ func.func @f() {
 // -----
 
 func.func @f() {
-  // expected-error @below {{'husk.yield' op expects parent op to be one of 'husk.try, husk.map, husk.group'}}
+  // expected-error @below {{'husk.yield' op expects parent op to be one of 'husk.try, husk.map, husk.group, husk.decode'}}
   scf.execute_region { husk.yield }
   return
 }

@@ -101,3 +101,27 @@ func.func @put_rows(%x: !rows, %cache: !husk.tensor<9x4xf32>, %at: !husk.tensor<
   }
   return
 }
+
+// -----
+
+!x = !husk.tensor<4x8xf32>
+func.func @product_of_subscripts(%x: !x) {
+  %0 = husk.decode %x by 8 x 8 from (%x) : (!x, !x) -> !x {
+  ^bb0(%row: index, %column: index, %own: tensor<4x8xf32>):
+    // expected-error @below {{can't be a part of a husk.decode in this form}}
+    %1 = arith.muli %row, %column : index
+    %2 = tensor.extract %own[%row, %1] : tensor<4x8xf32>
+    husk.yield %2 : f32
+  }
+  return
+}
+
+// -----
+
+// expected-error @below {{a book has 4 or 8 columns, and 0, 7 or 8 signs}}
+#book = #husk.book<columns = 3, bits = 8>
+
+// -----
+
+// expected-error @below {{planes with codes need groups, and runs of them}}
+#layout = #husk.layout<bits = 4, group = 0, coded_scale = #husk.coded<bits = 6, scale = f16>>

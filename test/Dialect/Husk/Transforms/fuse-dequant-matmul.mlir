@@ -75,11 +75,11 @@ module attributes {husk.layouts = [#husk.obstacle<NotFixed>]} {
 !x = !husk.tensor<8x8xf32>
 !q = !husk.tensor<8x8xi8>
 
-// The product stays, and an unused pack goes on watching the weight.
+// The weight is decoded in the kernel, and an unused pack goes on watching the weight.
 // CHECK-LABEL: @obstacle
 // CHECK-SAME: <TooManyValues in Codes>, op = "aten::sin", op_line = "format.py:7"
 // CHECK: husk.pack 0 @recipe({{.*}}) despite #husk.obstacle<TooManyValues in Codes>
-// CHECK-NEXT: "aten::mm"
+// CHECK-NEXT: husk.decode
 module attributes {husk.layouts = [#husk.obstacle<TooManyValues in Codes>]} {
   func.func @obstacle(%x: !x, %q: !q {husk.state}, %s: !x {husk.state}) -> !x {
     %0 = husk.op "aten::mul.Tensor"(%q, %s) : (!q, !x) -> !x

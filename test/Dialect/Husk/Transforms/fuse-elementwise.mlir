@@ -79,3 +79,25 @@ func.func @main(%x: !husk.tensor<4x8xf32>) -> !husk.tensor<4x512xf32> {
   %5 = husk.op "aten::cat"([%4, %4], -1) : (!husk.tensor<4x256xf32>, !husk.tensor<4x256xf32>) -> !husk.tensor<4x512xf32>
   return %5 : !husk.tensor<4x512xf32>
 }
+
+// -----
+
+!x = !husk.tensor<4x64xf32>
+!q = !husk.tensor<4x64xi8>
+
+// What a cast does with a float that is out of range is PyTorch's business.
+// CHECK-LABEL: @quantization
+// CHECK: husk.map
+// CHECK: math.roundeven
+// CHECK: arith.maximumf
+// CHECK: arith.minimumf
+// CHECK: arith.fptosi {{.*}} to vector<64xi8>
+// CHECK: husk.op "aten::_to_copy"
+func.func @quantization(%x: !x) -> (!q, !q) {
+  %0 = husk.op "aten::round"(%x) : (!x) -> !x
+  %1 = husk.op "aten::clamp"(%0, -128, 127) : (!x) -> !x
+  %2 = husk.op "aten::_to_copy"(%1, i8) : (!x) -> !q
+  %3 = husk.op "aten::clamp"(%x, 0, 255) : (!x) -> !x
+  %4 = husk.op "aten::_to_copy"(%3, i8) : (!x) -> !q
+  return %2, %4 : !q, !q
+}

@@ -20,6 +20,16 @@ func.func @unsigned(%u: !u, %w: !w {husk.state}) -> !y {
   return %y : !y
 }
 
+// CHECK-LABEL: @shifted_before
+// CHECK: husk.op "aten::_int_mm"(%arg0, %arg1)
+func.func @shifted_before(%x: !x, %w: !w {husk.state}) -> !y {
+  %0 = husk.op "aten::_to_copy"(%x, i32) : (!x) -> !husk.tensor<?x8xi32>
+  %1 = husk.op "aten::add.Tensor"(%0, 128) : (!husk.tensor<?x8xi32>) -> !husk.tensor<?x8xi32>
+  %u = husk.op "aten::_to_copy"(%1, ui8) : (!husk.tensor<?x8xi32>) -> !u
+  %y = husk.op "aten::_int_mm"(%u, %w) : (!u, !w) -> !y
+  return %y : !y
+}
+
 // CHECK-LABEL: @compensated
 // CHECK: %[[Y:.*]] = husk.op "aten::_int_mm"
 // CHECK-NEXT: return %[[Y]]

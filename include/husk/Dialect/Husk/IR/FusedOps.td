@@ -13,7 +13,9 @@ def Husk_PackOp : Husk_Op<"pack", [
     `recipe` is a function of `sources` alone. It returns the codes, and after
     them the planes that `planes` names, so that the weight is
     `(codes - zero) * scale + offset`. Each has the weight's elements in
-    row-major order, in any shape, and is usually a broadcast view.
+    row-major order, in any shape, and is usually a broadcast view. A plane that is
+    computed from codes also comes in that form, as `"scale.codes"`, `"scale.scale"` and
+    so on. A `sparse` weight has no planes, and is mostly zeros.
 
     The runtime calls the recipe once, and again when a source has changed.
     What the codes are (integers, entries of a table, small floats), their width,
@@ -38,14 +40,20 @@ def Husk_PackOp : Husk_Op<"pack", [
                        Variadic<Husk_TensorType>:$sources, StrArrayAttr:$planes,
                        OptionalAttr<Husk_LayoutAttr>:$layout,
                        OptionalAttr<Husk_ObstacleAttr>:$obstacle,
-                       OptionalAttr<FlatSymbolRefAttr>:$unfused);
+                       OptionalAttr<FlatSymbolRefAttr>:$unfused, UnitAttr:$sparse);
   let results = (outs Husk_PackedType:$result);
   let assemblyFormat = [{
     $index $recipe `(` $sources `)` (`as` qualified($layout)^)?
-    (`despite` qualified($obstacle)^)? `planes` $planes
+    (`despite` qualified($obstacle)^)? `planes` $planes (`sparse` $sparse^)?
     (`unfused` $unfused^)? attr-dict `:` functional-type($sources, $result)
   }];
   let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// For a name in `planes`: the plane that it is a term of, or `Term::Whole`, and
+    /// which term it is. Nothing if there is no such name.
+    static ::std::optional<::std::pair<::husk::Term, ::husk::Term>>
+    parsePlane(::llvm::StringRef name);
+  }];
 }
 
 def Husk_Activation : I32EnumAttr<"Activation", "an activation function", [
@@ -121,8 +129,9 @@ def Husk_MapOp : Husk_Op<"map", [IsolatedFromAbove]> {
     | Ops | For |
     |---|---|
     | `arith.extf`, `arith.truncf` | All arithmetic is in `f32`. These round where eager does |
-    | `arith.constant` of one value, `addf`, `subf`, `mulf`, `divf`, `negf`, `cmpf`, `select` | |
-    | `math.absf`, `sqrt`, `exp`, `tanh`, `erfc` | |
+    | `arith.constant` of one value, `addf`, `subf`, `mulf`, `divf`, `negf`, `minimumf`, `maximumf`, `cmpf`, `select` | |
+    | `math.absf`, `sqrt`, `exp`, `tanh`, `erfc`, `roundeven`, `floor` | |
+    | `arith.fptosi`, `sitofp` | Codes of `i8`. Those of `f8E4M3FN` and `f8E5M2` take `truncf` and `extf` |
     | `vector.reduction` with `add` or `maximumf` | The sum or the maximum of a row |
     | `vector.broadcast` of a scalar | |
     | `vector.insert_strided_slice` | Concatenation |
@@ -160,7 +169,8 @@ def Husk_MapOp : Husk_Op<"map", [IsolatedFromAbove]> {
     }
     ::mlir::Value getYielded() { return getBody().front().back().getOperand(0); }
     bool hasReduction();
-    /// Whether each element comes from the same elements of the inputs alone.
+    /// Whether each element comes from the same elements of the inputs alone,
+    /// and all are activations.
     bool isElementwise();
   }];
 }

@@ -50,6 +50,47 @@ def Husk_OperandAttr : Husk_Attr<"Operand", "operand"> {
   let summary = "place of the next operand in the arguments of a `husk.op`";
 }
 
+def Husk_CodedAttr : Husk_Attr<"Coded", "coded"> {
+  let summary = "how a plane of a weight is packed, if it has codes of its own";
+  let description = [{
+    Each group has a code of `bits` bits. `coding` turns it into a number, as in a
+    `#husk.layout`; `"e8m0"` is a power of two. The plane is
+
+        (number * step + first) * scale + offset + addend
+
+    where `scale` and `offset` have the element types given here or are absent, and
+    change with each run of groups. The other three are stored once for the weight.
+
+    ```mlir
+    #husk.coded<bits = 6, scale = f16>
+    ```
+  }];
+  let parameters = (ins
+    "int64_t":$bits, OptionalParameter<"::mlir::StringAttr">:$coding,
+    OptionalParameter<"::mlir::Type">:$scale, OptionalParameter<"::mlir::Type">:$offset);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+}
+
+def Husk_BookAttr : Husk_Attr<"Book", "book"> {
+  let summary = "how the codes of a weight are packed, if they form few vectors";
+  let description = [{
+    Each 4 or 8 `columns` of a row are stored as a number of `bits` bits, which
+    picks their codes from the weight's own book. With `signs`, a bit for each column
+    then turns its code `c` into `mirror - c`. Of each 8 such bits, 7 are stored if
+    their number is always even.
+
+    ```mlir
+    #husk.book<columns = 4, bits = 9, signs = 8, mirror = 15>
+    ```
+  }];
+  let parameters = (ins
+    "int64_t":$columns, "int64_t":$bits, DefaultValuedParameter<"int64_t", "0">:$signs,
+    DefaultValuedParameter<"int64_t", "0">:$mirror);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+}
+
 def Husk_LayoutAttr : Husk_Attr<"Layout", "layout"> {
   let summary = "how a weight is packed";
   let description = [{
@@ -61,11 +102,16 @@ def Husk_LayoutAttr : Husk_Attr<"Layout", "layout"> {
     | `"integer"`, or absent | `code * spacing + base` |
     | `"table"`, `"exact_table"` | an entry of the weight's own table |
     | `"e4m3"`, `"e5m2"` | an 8-bit float |
+    | `"sparse"` | there are no codes and no planes, but a list of what is not zero |
 
     `scale`, `zero` and `offset` change every `group` columns. Each of the three
     has the element type given here, or is absent. A `group` of 0 is the whole
     row. With `order` the columns are stored in an order of their own, and with
     `factors` each is multiplied by a number; kernels apply both to the input.
+
+    A plane may be a `#husk.coded` instead, whose coarser planes change every `run`
+    groups, or with 0 every row. With a `#husk.book`, whole vectors of codes are stored
+    by their numbers.
 
     ```mlir
     #husk.layout<bits = 4, group = 32, base = -8, scale = bf16>
@@ -81,7 +127,12 @@ def Husk_LayoutAttr : Husk_Attr<"Layout", "layout"> {
     OptionalParameter<"::mlir::Type">:$zero,
     OptionalParameter<"::mlir::Type">:$offset,
     DefaultValuedParameter<"bool", "false">:$order,
-    DefaultValuedParameter<"bool", "false">:$factors);
+    DefaultValuedParameter<"bool", "false">:$factors,
+    OptionalParameter<"::husk::CodedAttr">:$coded_scale,
+    OptionalParameter<"::husk::CodedAttr">:$coded_zero,
+    OptionalParameter<"::husk::CodedAttr">:$coded_offset,
+    DefaultValuedParameter<"int64_t", "0">:$run,
+    OptionalParameter<"::husk::BookAttr">:$book);
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
@@ -93,7 +144,7 @@ def Husk_LayoutAttr : Husk_Attr<"Layout", "layout"> {
 }
 
 def Husk_ObstacleAttr : Husk_Attr<"Obstacle", "obstacle"> {
-  let summary = "why a weight stays unfused";
+  let summary = "why a weight has no packed copy";
   let description = [{
     A `Cause` of the schema, perhaps the `Term` that is at fault, and perhaps a device
     or an error of PyTorch's.
@@ -120,8 +171,10 @@ def Husk_UseAttr : Husk_Attr<"Use", "use"> {
   let summary = "what became of one use of a quantized weight";
   let description = [{
     It is a product, or with `lookup` a choice of rows, at `line` of the model.
-    `source` is the guard of the weight's codes. With an `obstacle` it stays unfused,
-    because of the operator `op` at `op_line`.
+    `source` is the guard of the weight's codes. With an `obstacle` it has no packed
+    copy, because of the operator `op` at `op_line`. Then a `kernel` may still decode it
+    from the `bits` that it has for each element, unless `undecoded_op` is in the way.
+    `corrected` and `rotated` say what has been split off it.
 
     ```mlir
     #husk.use<rows = 64, columns = 256, line = "model.py:7", source = @codes>
@@ -133,7 +186,13 @@ def Husk_UseAttr : Husk_Attr<"Use", "use"> {
     OptionalParameter<"::mlir::FlatSymbolRefAttr">:$source,
     OptionalParameter<"::husk::ObstacleAttr">:$obstacle,
     OptionalParameter<"::mlir::StringAttr">:$op,
-    OptionalParameter<"::mlir::StringAttr">:$op_line);
+    OptionalParameter<"::mlir::StringAttr">:$op_line,
+    OptionalParameter<"::mlir::FloatAttr">:$bits,
+    OptionalParameter<"::mlir::StringAttr">:$kernel,
+    DefaultValuedParameter<"bool", "false">:$corrected,
+    DefaultValuedParameter<"bool", "false">:$rotated,
+    OptionalParameter<"::mlir::StringAttr">:$undecoded_op,
+    OptionalParameter<"::mlir::StringAttr">:$undecoded_line);
   let assemblyFormat = "`<` struct(params) `>`";
 }
 

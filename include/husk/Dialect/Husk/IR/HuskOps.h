@@ -50,6 +50,12 @@ inline constexpr llvm::StringLiteral kTangentAttr = "husk.tangent";
 inline constexpr llvm::StringLiteral kActivationAttr = "husk.activation";
 /// On a `husk.op` that computes a weight from something that gets a gradient.
 inline constexpr llvm::StringLiteral kTrainedAttr = "husk.trained";
+/// On a product with what is left of a weight once a correction, or a rotation,
+/// has become a product of its own.
+inline constexpr llvm::StringLiteral kCorrectedAttr = "husk.corrected";
+inline constexpr llvm::StringLiteral kRotatedAttr = "husk.rotated";
+/// On a product with a weight that is all zeros, but for at most so many.
+inline constexpr llvm::StringLiteral kSparseAttr = "husk.sparse";
 /// On the module: for each quantized product, its `#husk.layout`, its
 /// `#husk.obstacle`, or `unit` until it is measured.
 inline constexpr llvm::StringLiteral kLayoutsAttr = "husk.layouts";
@@ -85,6 +91,14 @@ inline int64_t getWidth(TensorType type) {
 
 /// Whether kernels take activations of this element type.
 bool isActivationType(mlir::Type type);
+/// Whether they take quantized activations of it.
+inline bool isCodeType(mlir::Type type) {
+  return type.isSignlessInteger(8) ||
+         llvm::isa<mlir::Float8E4M3FNType, mlir::Float8E5M2Type>(type);
+}
+inline bool isRowElement(mlir::Type type) {
+  return isActivationType(type) || isCodeType(type);
+}
 
 } // namespace husk
 

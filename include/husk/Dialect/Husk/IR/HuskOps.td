@@ -3,6 +3,7 @@
 
 include "husk/Dialect/Husk/IR/BoundaryOps.td"
 include "husk/Dialect/Husk/IR/ClassOps.td"
+include "husk/Dialect/Husk/IR/DecodeOps.td"
 include "husk/Dialect/Husk/IR/GradientOps.td"
 include "husk/Dialect/Husk/IR/ObjectOps.td"
 include "husk/Dialect/Husk/IR/KernelOps.td"

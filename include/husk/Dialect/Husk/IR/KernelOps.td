@@ -130,7 +130,8 @@ def Husk_CheckedCallOp : Husk_Op<"checked_call", [
     check. It may also be the last of the callees.
 
     `kernel` names the callees' kernel in that warning. Without it they are those of a
-    single weight, and take an input of any number of rows.
+    single packed weight, and take an input of any number of rows. So do they with `rows`,
+    which is how many a weight has that is decoded from the tensors `weights`.
 
     ```mlir
     %y = husk.checked_call [@few, @many] up to [8] (%x, %w) else @unfused(%q)
@@ -141,18 +142,20 @@ def Husk_CheckedCallOp : Husk_Op<"checked_call", [
   let arguments = (ins
     FlatSymbolRefArrayAttr:$callees, DenseI64ArrayAttr:$limits,
     OptionalAttr<FlatSymbolRefAttr>:$unfused, Arg<Husk_TensorType, "", [MemRead]>:$input,
-    Variadic<Husk_PackedType>:$weights,
+    Arg<Variadic<AnyTypeOf<[Husk_TensorType, Husk_PackedType]>>, "",
+        [MemRead]>:$weights,
     Arg<Variadic<Husk_TensorType>, "", [MemRead]>:$others,
     Arg<Variadic<Husk_TensorType>, "", [MemRead]>:$indices,
     Arg<Variadic<Husk_TensorType>, "", [MemWrite]>:$targets,
     Arg<Variadic<AnyTypeOf<[Husk_TensorType, Husk_PackedType]>>, "",
         [MemRead]>:$sources,
-    DefaultValuedAttr<DenseI64ArrayAttr, "{}">:$dims, OptionalAttr<StrAttr>:$kernel);
+    DefaultValuedAttr<DenseI64ArrayAttr, "{}">:$dims, OptionalAttr<StrAttr>:$kernel,
+    OptionalAttr<I64Attr>:$rows);
   let results = (outs Res<Variadic<Husk_TensorType>, "", [MemAlloc]>:$results);
   let assemblyFormat = [{
     $callees `up` `to` $limits ` ` `(` $input (`,` $weights^)? `)` (`with` `(` $others^ `)`)?
     (`at` `(` $indices^ `)` `of` `(` $targets `)` `along` $dims)?
-    (`else` $unfused^ `(` $sources `)`)? (`named` $kernel^)? attr-dict
+    (`else` $unfused^ `(` $sources `)`)? (`named` $kernel^)? (`rows` $rows^)? attr-dict
     `:` functional-type(operands, results)
   }];
   let hasVerifier = 1;

@@ -241,8 +241,9 @@ def Husk_TryOp : Husk_Op<"try"> {
   let hasRegionVerifier = 1;
 }
 
-def Husk_YieldOp : Husk_Op<"yield", [Pure, Terminator, ParentOneOf<["TryOp", "MapOp", "GroupOp"]>]> {
-  let summary = "Gives the results of a `husk.try` or a `husk.group`, or the row of a `husk.map`";
+def Husk_YieldOp : Husk_Op<"yield", [
+    Pure, Terminator, ParentOneOf<["TryOp", "MapOp", "GroupOp", "DecodeOp"]>]> {
+  let summary = "Gives what the region of a `husk.try`, `group`, `map` or `decode` computes";
   let description = [{
     ```mlir
     husk.yield %x : !husk.tensor<4xf32>

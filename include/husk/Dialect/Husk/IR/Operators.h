@@ -13,13 +13,16 @@ enum class Meaning : uint8_t {
   // clang-format off
   Unknown,
   // Each element from the same elements of the operands, with broadcasting.
-  Add, Sub, Rsub, Mul, Div, Pow, Neg, Abs, Sqrt, Rsqrt, Reciprocal, Exp, Log,
-  Sin, Cos, Tanh, Sigmoid, Relu, Silu, Gelu, Round, Floor, Minimum, Maximum,
-  Clamp, Where, MaskedFill, Equal, Unequal, Less, AtMost, Greater, AtLeast,
-  And, Or, Xor, Not, ShiftLeft, ShiftRight, FloorDivide, Remainder, Convert,
-  Assign, Bitcast,
+  // From `Exp` to `Gelu`, and in `Pow`, implementations differ in the last bits.
+  Add, Sub, Rsub, Mul, Div, Addcmul, Lerp, Ldexp, Pow, Neg, Abs, Sign, CopySign,
+  Sqrt, Rsqrt, Reciprocal, Exp, Exp2, Expm1, Log, Log2, Log1p, Sin, Cos, Tan,
+  Asin, Atan, Sinh, Cosh, Tanh, Asinh, Atanh, Erf, Sigmoid, Silu, Gelu, Relu,
+  Round, Ceil, Trunc, Floor, Minimum, Maximum, Clamp, ClampAbove, Where,
+  MaskedFill, Equal, Unequal, Less, AtMost, Greater, AtLeast, And, Or, Xor, Not,
+  LogicalAnd, LogicalOr, LogicalXor, LogicalNot, ShiftLeft, ShiftRight,
+  FloorDivide, Remainder, Convert, Assign, Bitcast,
   // Along dimensions.
-  Sum, Mean, Max, All, Any, RunningSum, Softmax, SafeSoftmax, LayerNorm,
+  Sum, Mean, Max, Min, All, Any, RunningSum, Softmax, SafeSoftmax, LayerNorm,
   // Movement. `Squeeze` adds or drops sizes of one, or does nothing.
   Reshape, ReshapeAs, Squeeze, Transpose, Permute, Expand, Slice, Select, Split,
   Cat, Stack, SliceScatter, SelectScatter, Repeat, Index, IndexSelect, Gather,
@@ -59,6 +62,9 @@ struct Operator {
     /// On the CPU, and along the last dimension, its `out` may be its first
     /// argument: it sums a row before it writes it.
     MayOverwriteFirst = 1 << 12,
+    /// It changes the elements of its first argument that indices pick, by the
+    /// values in its last tensor.
+    Patches = 1 << 13,
   };
 
   /// The row for `schema`, or one that says nothing.

@@ -131,6 +131,26 @@ def SplitBatchesPass : Pass<"husk-split-batches", "::mlir::func::FuncOp"> {
                         "The most matrices that a batch is split into">];
 }
 
+def DistributeProductsPass : Pass<"husk-distribute-products", "::mlir::func::FuncOp"> {
+  let summary = "Give each term and each factor of a quantized weight its own product";
+  let description = [{
+    Where a weight is a sum with a low-rank term, has been rotated by a product with a
+    matrix, or has had a few elements patched, the activations go through the same steps
+    instead. What is left of the weight is then one that fusion knows.
+
+    | Weight | Product |
+    |---|---|
+    | `q + a @ b` | `x @ q + (x @ a) @ b` |
+    | `h @ q`, also block by block | `(x @ h) @ q` |
+    | `p = index_put(q, ...)` | `x @ q + x @ (p - q)`, where the second weight is `husk.sparse` |
+
+    `_scaled_mm` becomes an `mm` of its operands as floats, times its scales.
+
+    Examples: [distribute-products.mlir](../../test/Dialect/Husk/Transforms/distribute-products.mlir).
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect"];
+}
+
 def ExpandProductsPass : Pass<"husk-expand-products", "::mlir::func::FuncOp"> {
   let summary = "Spell out the operators that hide a product with a quantized weight";
   let description = [{
@@ -172,10 +192,12 @@ def FuseDequantMatmulPass : Pass<"husk-fuse-dequant-matmul", "::mlir::ModuleOp">
     the forward pass.
 
     The module's `husk.layouts` gives each product its layout or its obstacle. The entry
-    function's `husk.products` reports what was done.
+    function's `husk.products` reports what was done. A weight whose values have no layout
+    becomes the body of a `husk.decode`, if each of its elements has a formula.
 
     Examples: [fuse-dequant-matmul.mlir](../../test/Dialect/Husk/Transforms/fuse-dequant-matmul.mlir).
   }];
+  let dependentDialects = ["::mlir::math::MathDialect", "::mlir::tensor::TensorDialect"];
   let statistics = [
     Statistic<"numFused", "fused", "Products fused">,
     Statistic<"numUnfused", "unfused", "Quantized products left unfused">];

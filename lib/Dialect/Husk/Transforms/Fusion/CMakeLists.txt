@@ -1,14 +1,23 @@
 add_husk_library(HuskFusion
+  Decoding.cpp
+  DistributeProducts.cpp
+  ElementFinder.cpp
+  ElementsOfLookups.cpp
+  ElementsOfViews.cpp
   ExpandProducts.cpp
   FormAlgebra.cpp
   FormFinder.cpp
   FormOfWrites.cpp
   FuseDequantMatmul.cpp
+  Indices.cpp
+  LibraryOperators.cpp
   NormalizeIntegerProducts.cpp
   OpaqueProducts.cpp
+  Patches.cpp
   Product.cpp
   Recipe.cpp
   RemoveMutation.cpp
+  RemoveWrites.cpp
   RowLookup.cpp
   SplitBatches.cpp
   UnknownUses.cpp

@@ -1,12 +1,16 @@
 // Turns products with quantized weights into husk.pack and husk.dequant_matmul.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Decoding.h"
 #include "Product.h"
 #include "RowLookup.h"
 #include "UnknownUses.h"
 #include "husk/Dialect/Husk/Analysis/Entry.h"
 #include "husk/Dialect/Husk/IR/OutlinedFunctions.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 namespace husk {
 #define GEN_PASS_DEF_FUSEDEQUANTMATMULPASS
@@ -17,6 +21,18 @@ using namespace mlir;
 using namespace husk;
 
 namespace {
+
+/// The makings of a `#husk.use`.
+struct Report {
+  Attribute toAttribute(func::FuncOp entry) const;
+
+  Weight weight;
+  FlatSymbolRefAttr source;
+  Obstacle obstacle;
+  Culprit culprit, undecoded = {};
+  /// For the whole weight, if no layout tells.
+  int64_t bits = 0;
+};
 
 /// Fuses the uses of quantized weights in one function.
 class Fusion {
@@ -29,7 +45,7 @@ public:
   void run();
 
   /// An entry of `husk.products` for each use.
-  SmallVector<Attribute> reports;
+  SmallVector<Report, 0> reports;
   unsigned numFused = 0;
 
 private:
@@ -37,6 +53,8 @@ private:
   Recipe plan(Product &product);
   PackOp pack(const Weight &weight, Type element,
               function_ref<Recipe()> outline);
+  template <typename Use>
+  void decode(const Use &use, Type element);
 
   func::FuncOp entry;
   ArrayAttr layouts;
@@ -82,6 +100,27 @@ static std::string getSourceLine(Location loc, bool isOutermost) {
   return (file.getFilename().getValue() + ":" + Twine(file.getLine())).str();
 }
 
+Attribute Report::toAttribute(func::FuncOp entry) const {
+  Builder builder(entry);
+  auto getLine = [&](const Culprit &own, bool isOutermost = false) {
+    return own.schema
+               ? builder.getStringAttr(getSourceLine(own.location, isOutermost))
+               : nullptr;
+  };
+  Culprit blamed = obstacle ? culprit : Culprit();
+  return builder.getAttr<UseAttr>(
+      weight.rows, weight.columns, weight.isLookup,
+      getLine(Culprit::of(weight.user), /*isOutermost=*/true), source,
+      obstacle ? builder.getAttr<ObstacleAttr>(obstacle) : nullptr,
+      blamed.schema, getLine(blamed),
+      bits ? builder.getF64FloatAttr(
+                 static_cast<double>(bits) /
+                 static_cast<double>(weight.rows * weight.columns))
+           : nullptr,
+      /*kernel=*/nullptr, weight.user->hasAttr(kCorrectedAttr),
+      weight.user->hasAttr(kRotatedAttr), undecoded.schema, getLine(undecoded));
+}
+
 /// Reports on `weight`, and gives its packed copy unless it must stay as it is.
 /// `element` is the type of the input or of the indices.
 PackOp Fusion::pack(const Weight &weight, Type element,
@@ -107,28 +146,69 @@ PackOp Fusion::pack(const Weight &weight, Type element,
           builder.getType<PackedType>(weight.rows, weight.columns,
                                       weight.device),
           index, outlined.add(std::move(recipe.function)).getValue(),
-          recipe.sources, builder.getStrArrayAttr(recipe.planes),
+          recipe.sources,
+          builder.getStrArrayAttr(llvm::to_vector_of<StringRef>(recipe.planes)),
           dyn_cast_if_present<LayoutAttr>(measured), given,
           isGPU(weight.device) && !obstacle
               ? outlined.add(recipe.outlineUnfused(weight, element))
-              : nullptr);
+              : nullptr,
+          weight.isSparse);
     if (Culprit found = recipe.blame(obstacle.term); found.schema)
       culprit = found;
   }
 
-  auto getLine = [&](Location loc, bool isOutermost) {
-    return builder.getStringAttr(getSourceLine(loc, isOutermost));
-  };
   unsigned codes = provenance.get(weight.value).codes.getArgNumber();
-  reports.push_back(builder.getAttr<UseAttr>(
-      weight.rows, weight.columns, weight.isLookup,
-      getLine(user.getLoc(), /*isOutermost=*/true),
-      entry.getArgAttrOfType<FlatSymbolRefAttr>(codes, kSourceAttr),
-      obstacle ? builder.getAttr<ObstacleAttr>(obstacle) : nullptr,
-      obstacle ? culprit.schema : nullptr,
-      obstacle ? getLine(culprit.location, /*isOutermost=*/false) : nullptr));
+  reports.push_back(
+      {weight, entry.getArgAttrOfType<FlatSymbolRefAttr>(codes, kSourceAttr),
+       obstacle, culprit});
+  // An entry is a column and a float.
+  if (auto entries = user->getAttrOfType<IntegerAttr>(kSparseAttr))
+    reports.back().bits = 64 * entries.getInt();
   numFused += !obstacle;
   return obstacle ? PackOp() : pack;
+}
+
+/// Decodes the weight that has just been reported in its kernel, if it has an
+/// obstacle that only packing minds.
+template <typename Use>
+void Fusion::decode(const Use &use, Type element) {
+  using enum Cause;
+  Report &report = reports.back();
+  const Weight &weight = use.weight;
+  if (!llvm::is_contained(
+          {TooManyValues, NotFinite, SmallGroups, Restless, NotFixed},
+          report.obstacle.cause))
+    return;
+  Slice slice = Slice::of(weight, aliasing);
+  Recipe recipe;
+  recipe.sources = llvm::to_vector(slice.arguments);
+  recipe.ops = slice.ops;
+  Decoding decoding = Decoding::find(weight, recipe, aliasing);
+  report.undecoded = decoding.culprit;
+  if (!decoding.body)
+    return;
+
+  ++numFused;
+  report.bits = 0;
+  for (Value source : recipe.sources)
+    if (Type type = cast<TensorValue>(source).getType().getElementType();
+        type.isIntOrFloat())
+      report.bits +=
+          getNumElements(source) * std::max(8U, type.getIntOrFloatBitWidth());
+  FlatSymbolRefAttr unfused =
+      isGPU(weight.device)
+          ? outlined.add(recipe.outlineUnfused(weight, element))
+          : nullptr;
+  use.replace(
+      [&](TorchBuilder &builder, TensorValue input, husk::TensorType type) {
+        DecodeOp op = decoding.create(builder, input, type);
+        op.setUse(reports.size() - 1);
+        if (unfused) {
+          op.setUnfusedAttr(unfused);
+          op.getSourcesMutable().assign(recipe.sources);
+        }
+        return op.getResult();
+      });
 }
 
 /// The products with a constant, such as the identity, that only serve to
@@ -158,10 +238,13 @@ void Fusion::run() {
     std::optional<Product> product = Product::match(op, provenance);
     if (!product || decoders.contains(op))
       continue;
+    Product absorbing = *product;
+    Type element = product->input.getType().getElementType();
     if (PackOp packed =
-            pack(product->weight, product->input.getType().getElementType(),
-                 [&] { return plan(*product); }))
-      product->replace(packed);
+            pack(absorbing.weight, element, [&] { return plan(absorbing); }))
+      absorbing.replace(packed.getResult());
+    else
+      decode(*product, element);
   }
 
   // Indexing within a weight's own computation is no lookup by the model. Going
@@ -170,10 +253,13 @@ void Fusion::run() {
     std::optional<RowLookup> lookup = RowLookup::match(op, provenance);
     if (!lookup || inRecipes.contains(op))
       continue;
-    if (PackOp packed =
-            pack(lookup->weight, IntegerType::get(op.getContext(), 64),
-                 [&] { return Recipe::outline(lookup->weight, aliasing); }))
-      lookup->replace(packed);
+    Type element = IntegerType::get(op.getContext(), 64);
+    if (PackOp packed = pack(lookup->weight, element, [&] {
+          return Recipe::outline(lookup->weight, aliasing);
+        }))
+      lookup->replace(packed.getResult());
+    else
+      decode(*lookup, element);
   }
 
   for (const Weight &weight : findUnknownUses(entry, provenance, reported))
@@ -192,6 +278,9 @@ void FuseDequantMatmulPass::runOnOperation() {
   fusion.run();
   numFused += fusion.numFused;
   numUnfused += fusion.reports.size() - fusion.numFused;
-  entry->setAttr(kProductsAttr, ArrayAttr::get(&getContext(), fusion.reports));
+  auto uses = llvm::map_to_vector(fusion.reports, [&](const Report &report) {
+    return report.toAttribute(entry);
+  });
+  entry->setAttr(kProductsAttr, ArrayAttr::get(&getContext(), uses));
   module->removeAttr(kLayoutsAttr);
 }

@@ -80,13 +80,37 @@ static TorchOp findCompensation(TorchOp product) {
   return sub;
 }
 
+/// The `%x` of `uint8(int32(%x) + 128)`, if that is the input of `product` and
+/// `%x` is int8.
+static TensorValue findUnshifted(TorchOp product) {
+  TensorValue value = product.getTensor(0);
+  for (StringRef schema : {aten::ToCopy, aten::Add, aten::ToCopy}) {
+    auto op = value.getDefiningOp<TorchOp>();
+    if (!op || op.getSchema() != schema || op.getRaw() || !op.getTensor(0) ||
+        !value.getType().getElementType().isInteger() ||
+        value.getType().getElementType().isInteger(1) ||
+        isWrittenBetween(op, product) ||
+        (schema == aten::Add &&
+         (getNumber(op, 1) != kShift || getNumber(op, 2, 1) != 1)))
+      return {};
+    value = op.getTensor(0);
+  }
+  husk::TensorType type = value.getType();
+  return type.getElementType().isSignlessInteger(8) &&
+                 type.getDevice() == product.getTensor(0).getType().getDevice()
+             ? value
+             : TensorValue();
+}
+
 /// _int_mm(%u, %w)  ->  _int_mm(%u - 128, %w) + 128 * sum(%w, 0)
 static void makeSigned(TorchOp product) {
   TorchBuilder builder(product.getLoc(), product);
   Attribute shift = builder.getI64IntegerAttr(kShift);
   TensorValue input = product.getTensor(0), weight = product.getTensor(1);
-  input = builder.call(aten::BitwiseXor, {input, shift},
-                       input.getType().getView(getShape(input)));
+  TensorValue unshifted = findUnshifted(product);
+  input = unshifted ? unshifted
+                    : builder.call(aten::BitwiseXor, {input, shift},
+                                   input.getType().getView(getShape(input)));
   product->setOperand(0, builder.convert(input, builder.getI8Type()));
 
   auto result = cast<TensorValue>(product.getResult(0));

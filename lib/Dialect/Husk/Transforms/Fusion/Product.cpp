@@ -75,8 +75,10 @@ std::optional<Product> Product::match(TorchOp op,
 
     product.isOnLeft = isOnLeft;
     product.input = op.getTensor(first + isOnLeft);
+    // A sparse weight is so small that each pass may have its own copy.
+    weight.isSparse = op->hasAttr(kSparseAttr);
     weight.isAdjoint = provenance.get(product.input).usesTangent &&
-                       op.getSchema() != aten::IntMm;
+                       !weight.isSparse && op.getSchema() != aten::IntMm;
     if (weight.isAdjoint) {
       std::swap(weight.rows, weight.columns);
       weight.isTransposed = !weight.isTransposed;
@@ -113,7 +115,8 @@ static bool isRowScale(TensorValue tensor, const Weight &weight,
 
 void Product::absorbScaleAndBias(const Provenance &provenance,
                                  bool absorbScale) {
-  if (isOnLeft || addend || !isActivationType(input.getType().getElementType()))
+  if (isOnLeft || addend || weight.isSparse ||
+      !isActivationType(input.getType().getElementType()))
     return;
   if (!weight.isAdjoint)
     absorbEpilogue(provenance, absorbScale);
@@ -192,21 +195,6 @@ static TensorValue findUnflattened(TensorValue input, husk::TensorType result) {
   return input;
 }
 
-static TensorValue createLinear(TorchBuilder &builder, TensorValue input,
-                                const Weight &weight, Value packed,
-                                TensorValue bias) {
-  int64_t rows = weight.rows;
-  SmallVector<int64_t> shape(getShape(input));
-  shape.back() = weight.isAdjoint ? weight.columns : rows;
-  Type element = input.getType().getElementType();
-  return DequantMatmulOp::create(
-      builder,
-      input.getType().getDense(shape, element.isInteger() ? builder.getI32Type()
-                                                          : element),
-      input, packed, bias ? builder.reshape(bias, {rows}) : Value(),
-      /*activation=*/nullptr, weight.isAdjoint);
-}
-
 Value Product::finish(TorchBuilder &builder, Value result,
                       TensorValue addend) const {
   auto type = cast<husk::TensorType>(result.getType());
@@ -221,6 +209,22 @@ Value Product::finish(TorchBuilder &builder, Value result,
 }
 
 void Product::replace(Value packed) const {
+  replaceLast([&](TorchBuilder &builder, TensorValue operand,
+                  husk::TensorType type) -> TensorValue {
+    return DequantMatmulOp::create(builder, type, operand, packed,
+                                   bias ? builder.reshape(bias, {weight.rows})
+                                        : Value(),
+                                   /*activation=*/nullptr, weight.isAdjoint);
+  });
+}
+
+void Product::replace(UseBuilder multiply) const {
+  Product plain = *this;
+  plain.addend = bias ? bias : addend;
+  plain.replaceLast(multiply);
+}
+
+void Product::replaceLast(UseBuilder multiply) const {
   TorchOp op = weight.user;
   TorchOp last = epilogue.empty() ? op : epilogue.back();
   auto type = cast<husk::TensorType>(last.getResult(0).getType());
@@ -234,18 +238,26 @@ void Product::replace(Value packed) const {
     }
     return source;
   };
+  auto createLinear = [&](TensorValue operand) {
+    SmallVector<int64_t> shape(getShape(operand));
+    shape.back() = weight.isAdjoint ? weight.columns : weight.rows;
+    Type element = operand.getType().getElementType();
+    return multiply(builder, operand,
+                    operand.getType().getDense(shape, element.isInteger()
+                                                          ? builder.getI32Type()
+                                                          : element));
+  };
   TensorValue operand = view(input, prologue);
   Value result;
   if (isOnLeft && operand.getType().getRank() > 1) {
     // weight @ input is the transpose of linear(input.mT, weight).
-    TensorValue transposed = builder.transpose(
-        createLinear(builder, builder.transpose(operand), weight, packed, {}));
+    TensorValue transposed =
+        builder.transpose(createLinear(builder.transpose(operand)));
     result = builder.call(aten::Contiguous, {transposed}, type);
   } else if (TensorValue unflattened = findUnflattened(operand, type)) {
-    result = createLinear(builder, unflattened, weight, packed, bias);
+    result = createLinear(unflattened);
   } else {
-    result =
-        view(createLinear(builder, operand, weight, packed, bias), epilogue);
+    result = view(createLinear(operand), epilogue);
   }
   // The trace may have learnt of a symbolic size that it is fixed.
   result.setType(type);

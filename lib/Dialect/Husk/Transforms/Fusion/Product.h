@@ -23,6 +23,8 @@ struct Product {
   /// Computes the product from `packed`, and moves the uses of the old result
   /// over. The old ops stay, for a later pass to erase.
   void replace(mlir::Value packed) const;
+  /// The same for any other way to multiply, which adds no bias.
+  void replace(UseBuilder multiply) const;
 
   /// `beta * addend + alpha * result`. `addend` may be null.
   mlir::Value finish(TorchBuilder &builder, mlir::Value result,
@@ -46,6 +48,7 @@ struct Product {
   llvm::SmallVector<TorchOp> prologue;
 
 private:
+  void replaceLast(UseBuilder multiply) const;
   void absorbPrologue(const Provenance &provenance);
   void absorbEpilogue(const Provenance &provenance, bool absorbScale);
 };

@@ -96,6 +96,31 @@ static void finish(TorchBuilder &builder, func::FuncOp function,
       builder.getFunctionType(function.getArgumentTypes(), results.getTypes()));
 }
 
+/// Adds the forms of the planes that are themselves computed from codes.
+static void addInnerTerms(TorchBuilder &builder, const WeightForm &form,
+                          Recipe &recipe, SmallVectorImpl<Value> &results) {
+  Aliasing aliasing(recipe.function->front());
+  Provenance provenance(*recipe.function, aliasing);
+  FormFinder finder(builder, provenance);
+  for (Plane plane : kPlanes) {
+    const TermValue &outer = form.terms[plane];
+    if (!outer || !provenance.get(outer.value).codes ||
+        !outer.value.getType().getElementType().isFloat())
+      continue;
+    WeightForm inner = finder.find(outer.value);
+    FormAlgebra algebra(builder, getShape(outer.value));
+    for (auto [term, found] : llvm::enumerate(inner.terms)) {
+      if (!found)
+        continue;
+      results.push_back(builder.expand(algebra.get(inner, term), outer.shape));
+      recipe.planes.push_back(
+          (Twine(kPlaneNames[plane]) + "." +
+           (term == WeightForm::kCodes ? "codes" : kPlaneNames[term]))
+              .str());
+    }
+  }
+}
+
 Recipe Recipe::outline(const Weight &weight, const Aliasing &aliasing) {
   TorchOp user = weight.user;
   Slice slice = Slice::of(weight, aliasing);
@@ -122,6 +147,8 @@ Recipe Recipe::outline(const Weight &weight, const Aliasing &aliasing) {
   if (weight.unpack) {
     OwningOpRef<TorchOp> copy = cast<TorchOp>(user->clone(mapping));
     form = weight.unpack(builder, *copy, weight);
+  } else if (weight.isSparse) {
+    form = WeightForm::of(getCopy(weight.value));
   } else {
     form = finder.find(getCopy(weight.value));
   }
@@ -140,11 +167,20 @@ Recipe Recipe::outline(const Weight &weight, const Aliasing &aliasing) {
   for (Plane plane : kPlanes) {
     if (form.terms[plane]) {
       results.push_back(expand(form.terms[plane]));
-      recipe.planes.push_back(kPlaneNames[plane]);
+      recipe.planes.emplace_back(kPlaneNames[plane]);
     }
   }
+  addInnerTerms(builder, form, recipe, results);
   finish(builder, function, results);
   return recipe;
+}
+
+OwningOpRef<func::FuncOp> Recipe::outlinePlain(const Weight &weight,
+                                               IRMapping &copies) const {
+  TorchBuilder builder(weight.value.getLoc(), weight.value.getContext());
+  func::FuncOp function = copyOps(builder, "weight", {}, *this, copies);
+  finish(builder, function, copies.lookup(Value(weight.value)));
+  return function;
 }
 
 OwningOpRef<func::FuncOp> Recipe::outlineUnfused(const Weight &weight,

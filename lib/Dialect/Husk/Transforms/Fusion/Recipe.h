@@ -32,6 +32,8 @@ struct Weight {
   bool isAdjoint = false;
   /// Whether `user` picks rows, and multiplies nothing.
   bool isLookup = false;
+  /// Whether `value` is mostly zeros, and is packed as it is.
+  bool isSparse = false;
   /// Whether `user` takes the input and then the parts of the weight.
   bool isOpaque = false;
   /// If not null, `value` is packed in a way that only `user` knows. This gives
@@ -39,6 +41,11 @@ struct Weight {
   WeightForm (*unpack)(TorchBuilder &builder, TorchOp user,
                        const Weight &weight) = nullptr;
 };
+
+/// Gives what stands for a use of a weight: for an input or indices, and with
+/// this type.
+using UseBuilder = llvm::function_ref<TensorValue(
+    TorchBuilder &builder, TensorValue input, TensorType result)>;
 
 /// All that a weight depends on, through operands and through memory.
 struct Slice {
@@ -60,6 +67,10 @@ struct Recipe {
   mlir::OwningOpRef<mlir::func::FuncOp>
   outlineUnfused(const Weight &weight, mlir::Type element) const;
 
+  /// A function of the sources that returns the weight.
+  mlir::OwningOpRef<mlir::func::FuncOp>
+  outlinePlain(const Weight &weight, mlir::IRMapping &copies) const;
+
   /// The op that has most to do with the values of `term`.
   Culprit blame(Term term) const;
 
@@ -69,7 +80,7 @@ struct Recipe {
   /// In no module yet, and without a name of its own.
   mlir::OwningOpRef<mlir::func::FuncOp> function;
   llvm::SmallVector<mlir::Value> sources;
-  llvm::SmallVector<llvm::StringRef> planes;
+  llvm::SmallVector<std::string> planes;
   /// The ops that `function` has copies of.
   llvm::SmallVector<mlir::Operation *> ops;
   decltype(FormFinder::culprits) culprits;

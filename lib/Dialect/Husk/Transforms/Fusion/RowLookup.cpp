@@ -53,11 +53,18 @@ std::optional<RowLookup> RowLookup::match(TorchOp op,
 }
 
 void RowLookup::replace(Value packed) const {
+  replace([&](TorchBuilder &builder, TensorValue rows,
+              husk::TensorType type) -> TensorValue {
+    return DequantRowsOp::create(builder, type, rows, packed);
+  });
+}
+
+void RowLookup::replace(UseBuilder lookUp) const {
   TorchOp op = weight.user;
   TorchBuilder builder(op.getLoc(), op);
   auto type = cast<husk::TensorType>(op.getResult(0).getType());
-  Value result = DequantRowsOp::create(
-      builder, type, builder.convert(indices, builder.getI64Type()), packed);
+  Value result =
+      lookUp(builder, builder.convert(indices, builder.getI64Type()), type);
   op.getResult(0).replaceAllUsesWith(result);
 
   // The old op stays to raise PyTorch's own error for a bad index. It gets a

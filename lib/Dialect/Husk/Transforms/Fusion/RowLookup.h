@@ -15,6 +15,8 @@ struct RowLookup {
 
   /// Takes the rows from `packed`, and moves the uses of the old result over.
   void replace(mlir::Value packed) const;
+  /// The same for any other way to take them.
+  void replace(UseBuilder lookUp) const;
 
   Weight weight;
   TensorValue indices;

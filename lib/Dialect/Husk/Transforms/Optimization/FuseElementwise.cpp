@@ -109,6 +109,16 @@ static Chain findChain(TorchOp root) {
   return chain;
 }
 
+/// The scale of a quantized row is one number, but comes from all of the row.
+static bool isWide(const Chain &chain) {
+  return getWidth(chain.front()->getResult(0)) >= kMinWidth ||
+         llvm::any_of(chain, [](Operation *op) {
+           Meaning meaning = cast<TorchOp>(op).getMeaning();
+           return (meaning == Meaning::Max || meaning == Meaning::Min) &&
+                  getWidth(op->getOperand(0)) >= kMinWidth;
+         });
+}
+
 static void replaceByMap(const Chain &chain) {
   SetVector<Value> views;
   for (Operation *op : llvm::reverse(chain))
@@ -155,11 +165,11 @@ struct FuseElementwisePass final
     for (Operation *next = &entry.front().back(); next;
          next = next->getPrevNode()) {
       auto root = dyn_cast<TorchOp>(next);
-      if (!root || !isRowOp(root) || getWidth(root.getResult(0)) < kMinWidth ||
+      if (!root || !isRowOp(root) ||
           !findDimOrder(cast<husk::TensorType>(root.getResult(0).getType())))
         continue;
       Chain chain = findChain(root);
-      if (chain.size() < 2 && !isWorthAlone(root))
+      if (!isWide(chain) || (chain.size() < 2 && !isWorthAlone(root)))
         continue;
       numFused += chain.size();
       next = root->getNextNode();

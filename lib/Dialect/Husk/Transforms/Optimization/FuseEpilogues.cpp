@@ -25,6 +25,9 @@ static DequantMatmulOp findProduct(TorchOp user, Value operand) {
       user.getResult(0).getType() != product.getType() ||
       isWrittenBetween(product, user))
     return {};
+  if (auto pack = product.getWeight().getDefiningOp<PackOp>();
+      pack && pack.getSparse())
+    return {};
   // In a longer chain of element-wise ops, `user` costs no pass over memory.
   auto next =
       user->hasOneUse() ? dyn_cast<TorchOp>(*user->user_begin()) : TorchOp();

@@ -15,7 +15,7 @@ using Products = SmallVector<DequantMatmulOp>;
 
 static LayoutAttr getLayout(DequantMatmulOp product) {
   auto pack = product.getWeight().getDefiningOp<PackOp>();
-  return pack ? pack.getLayoutAttr() : LayoutAttr();
+  return pack && !pack.getSparse() ? pack.getLayoutAttr() : LayoutAttr();
 }
 
 /// With more rows a launch costs little beside the work.

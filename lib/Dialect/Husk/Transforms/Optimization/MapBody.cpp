@@ -7,11 +7,17 @@
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 using namespace husk;
 using arith::AddFOp, arith::DivFOp, arith::MulFOp, arith::SubFOp;
 using vector::CombiningKind;
+
+static Type withElement(Value row, Type element) {
+  auto vector = dyn_cast<VectorType>(row.getType());
+  return vector ? vector.clone(element) : element;
+}
 
 namespace {
 
@@ -20,7 +26,10 @@ struct RowBuilder {
   Value build();
 
   Value getFloats(Value tensor) {
-    return convertFloats(b, rows.lookup(tensor), b.getF32Type());
+    Value row = rows.lookup(tensor);
+    if (getElementTypeOrSelf(row).isInteger())
+      return arith::SIToFPOp::create(b, withElement(row, b.getF32Type()), row);
+    return convertFloats(b, row, b.getF32Type());
   }
   Value constant(double number) {
     return arith::ConstantOp::create(b, b.getFloatAttr(b.getF32Type(), number));
@@ -46,6 +55,17 @@ struct RowBuilder {
   Value timesInverse(Value row, Value divisor) {
     return MulFOp::create(b, row,
                           widen(DivFOp::create(b, constant(1), divisor)));
+  }
+  Value getArgument(unsigned position) {
+    Value tensor = op.getTensor(position);
+    return widen(tensor ? getFloats(tensor)
+                        : constant(getNumber(op, position).value_or(0)));
+  }
+  /// `Op` of `row` and the argument at `position`, if that is given.
+  template <typename Op>
+  Value bound(Value row, unsigned position) {
+    return op.getArgument(position) ? Op::create(b, row, getArgument(position))
+                                    : row;
   }
   Value concatenate();
   Value buildSoftmax(Value x);
@@ -108,18 +128,34 @@ Value RowBuilder::build() {
     return buildSoftmax(getFloats(op.getTensor(0)));
   case Meaning::LayerNorm:
     return buildLayerNorm(getFloats(op.getTensor(0)));
+  case Meaning::Min: {
+    Value negated = arith::NegFOp::create(b, getFloats(op.getTensor(0)));
+    return arith::NegFOp::create(b, reduce(CombiningKind::MAXIMUMF, negated));
+  }
+  case Meaning::Maximum:
+    return bound<arith::MaximumFOp>(getArgument(0), 1);
+  case Meaning::Minimum:
+  case Meaning::ClampAbove:
+    return bound<arith::MinimumFOp>(getArgument(0), 1);
+  case Meaning::Clamp:
+    return bound<arith::MinimumFOp>(bound<arith::MaximumFOp>(getArgument(0), 1),
+                                    2);
+  case Meaning::Zeros:
+    return constant(0);
   default:
-    return buildFormula(b, op, [&](unsigned position) {
-      Value tensor = op.getTensor(position);
-      return widen(tensor ? getFloats(tensor)
-                          : constant(getNumber(op, position).value_or(0)));
-    });
+    return buildFormula(
+        b, op, [&](unsigned position) { return getArgument(position); });
   }
 }
 
 Value husk::buildRow(ImplicitLocOpBuilder &b, TorchOp op,
                      const IRMapping &rows) {
-  auto type = cast<husk::TensorType>(op.getResult(0).getType());
-  return convertFloats(b, RowBuilder{b, op, rows}.build(),
-                       type.getElementType());
+  Type element =
+      cast<husk::TensorType>(op.getResult(0).getType()).getElementType();
+  Value row = RowBuilder{b, op, rows}.build();
+  if (element.isFloat())
+    return convertFloats(b, row, element);
+  Value isNan = arith::CmpFOp::create(b, arith::CmpFPredicate::UNE, row, row);
+  row = arith::SelectOp::create(b, isNan, buildLike(b, row, 0), row);
+  return arith::FPToSIOp::create(b, withElement(row, element), row);
 }

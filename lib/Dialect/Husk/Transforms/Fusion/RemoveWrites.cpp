@@ -1,8 +1,9 @@
 // Turns tensors that are written to into a series of values.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
-#include "Call.h"
+#include "husk/Dialect/Husk/Transforms/RemoveWrites.h"
 #include "husk/Dialect/Husk/Analysis/Aliasing.h"
+#include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
@@ -115,7 +116,8 @@ LogicalResult Versions::visit(Operation *op) {
 
   std::string schema = getPlainSchema(call);
   if (call.getWrites() != ArrayRef<int64_t>{0} || call.getNumResults() != 0 ||
-      Operator::find(schema).meaning == Meaning::Unknown ||
+      (Operator::find(schema).meaning == Meaning::Unknown &&
+       !call.is(Operator::Patches)) ||
       Operator::find(schema).has(Operator::KeepsStart))
     return call.emitError()
            << call.getSchema() << " can't be converted to linalg";
@@ -134,7 +136,8 @@ FailureOr<SmallVector<unsigned>> husk::removeWrites(func::FuncOp function) {
       Operation *source = alias.getDefiningOp();
       return alias.getParentBlock() != &body
                  ? !source
-                 : source && source->getNumRegions() && !isa<MapOp>(source);
+                 : source && source->getNumRegions() &&
+                       !isa<MapOp, DecodeOp>(source);
     };
     for (int64_t number : op.getWrites())
       if (op->getBlock() != &body ||
