@@ -52,6 +52,6 @@ def _describe_module(module: ModuleType) -> Iterator[str]:
 
 def generate() -> str:
     # Only now, since Husk needs the schema's classes, which are written first.
-    modules = map(importlib.import_module, ("husk", "husk.testing"))
+    modules = map(importlib.import_module, ("husk", "husk.formats", "husk.testing"))
     parts = [_HEAD, *itertools.chain.from_iterable(map(_describe_module, modules))]
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -33,7 +33,8 @@ def install(folder: Path, requirements: list[str], torch: str | None) -> None:
 def use(folder: Path) -> None:
     """With no compiler, and nothing else, on the path."""
     page = (ROOT / "docs" / "getting-started.md").read_text()
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    # The first example downloads a model.
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1:])
     (folder / "main.py").write_text(code)
     alone = {"PATH": str(folder / "bin"), "HUSK_CACHE_DIR": str(folder / "cache")}
     print(run("python", "-Werror:husk", "main.py", folder=folder, **alone))

@@ -28,6 +28,7 @@ __all__ = [
     "explain",
     "export",
     "freeze",
+    "from_pretrained",
     "jit",
     "load",
     "load_state",
@@ -37,6 +38,7 @@ __all__ = [
 ]
 # These need torch, which the command-line tools should not wait for. __init__.pyi has them too.
 _LAZY = {
+    "_checkpoints.loading": ("from_pretrained",),
     "_frontend.jit": ("jit",),
     "_frontend.weights": ("freeze", "refresh"),
     "checks": ("Finding", "check"),
@@ -48,8 +50,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return importlib.import_module("husk.testing")
+    if name in ("formats", "testing"):
+        return importlib.import_module(f"husk.{name}")
     for module, names in _LAZY.items():
         if name in names:
             return getattr(importlib.import_module(f"husk.{module}"), name)

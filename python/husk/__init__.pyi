@@ -1,4 +1,6 @@
+from husk import formats as formats
 from husk import testing as testing
+from husk._checkpoints.loading import from_pretrained
 from husk._frontend.jit import jit
 from husk._frontend.weights import freeze, refresh
 from husk.checks import Finding, check
@@ -31,6 +33,7 @@ __all__ = [
     "explain",
     "export",
     "freeze",
+    "from_pretrained",
     "jit",
     "load",
     "load_state",

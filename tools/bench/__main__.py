@@ -9,13 +9,15 @@ from pathlib import Path
 
 import torch
 
-from bench import decoding, kernels, large, lora, saved, starting, state
+from bench import decoding, downloaded, formats, kernels, large, lora, saved, starting, state
 from environment import install_release
 
 SUITES = {
     "model": decoding.run,
     "kernels": kernels.run,
+    "formats": formats.run,
     "saved": saved.run,
+    "gguf": downloaded.run,
     "lora": lora.run,
     "state": state.run,
 }

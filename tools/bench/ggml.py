@@ -1,4 +1,4 @@
-"""ggml's product with Q4_0 weights, as llama.cpp sets it up: built natively, and repacked."""
+"""ggml's products, as llama.cpp sets them up: built natively, and repacked where they can be."""
 
 import ctypes
 import functools
@@ -7,12 +7,13 @@ from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
+import gguf
 import torch
 from torch import Tensor
 
 #: Where `tools/dev bench` builds it.
 LIBRARY = Path(__file__).resolve().parents[2] / ".build/ggml/build/bin/libggml-cpu.so"
-_F32, _Q4_0 = 0, 2
+_F32 = 0
 _CONTEXT_BYTES = 1 << 20
 _IGNORE_MESSAGE = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 
@@ -65,17 +66,40 @@ def _transfer(direction: str, target: c_void_p, tensor: Tensor) -> None:
     _call(f"backend_tensor_{direction}", target, address, c_size_t(0), size)
 
 
-class Weights:
-    """Copies of a weight with `codes` from -8 to 7, and one of `scales` for each 32 of them."""
+def quantize(weight: Tensor, kind: str) -> Tensor:
+    """The blocks of each row."""
+    number = gguf.GGMLQuantizationType[kind]
+    blocks = torch.empty(gguf.quant_shape_to_byte_shape(weight.shape, number), dtype=torch.uint8)
+    addresses, sizes = (c_void_p(t.data_ptr()) for t in (weight, blocks)), (0, *weight.shape)
+    _call("quantize_chunk", int(number), *addresses, *map(c_int64, sizes), None)
+    return blocks
 
-    def __init__(self, codes: Tensor, scales: Tensor, copies: int) -> None:
-        self._rows, columns = codes.shape
+
+class Weights:
+    """Copies of a weight whose rows are `blocks` of the type `kind`."""
+
+    @classmethod
+    def of_codes(cls, codes: Tensor, scales: Tensor, copies: int) -> "Weights":
+        """In Q4_0, with `codes` from -8 to 7, and one of `scales` for each 32 of them."""
         low, high = (codes + 8).byte().view(-1, 2, 16).unbind(1)
         blocks = torch.cat([scales.half().view(-1, 1).view(torch.uint8), low | high << 4], 1)
-        context = _new_context()
-        sizes = c_int64(columns), c_int64(self._rows)
-        self._tensors = [_call("new_tensor_2d", context, _Q4_0, *sizes) for _ in range(copies)]
-        _call("backend_alloc_ctx_tensors_from_buft", context, _find_repacking())
+        return cls(blocks.view(len(codes), -1), "Q4_0", copies)
+
+    def __init__(self, blocks: Tensor, kind: str, copies: int) -> None:
+        number = gguf.GGMLQuantizationType[kind]
+        self._rows, columns = gguf.quant_shape_from_byte_shape(blocks.shape, number)
+        sizes, source = (c_int64(columns), c_int64(self._rows)), (c_int64(columns), c_int64(1))
+        device = _call("backend_reg_dev_get", _call("backend_cpu_reg"), c_size_t(0))
+        for memory in (_find_repacking(), _call("backend_cpu_buffer_type")):
+            context = _new_context()
+            self._tensors = [
+                _call("new_tensor_2d", context, int(number), *sizes) for _ in range(copies)
+            ]
+            _call("backend_alloc_ctx_tensors_from_buft", context, memory)
+            row = _call("new_tensor_2d", context, _F32, *source)
+            product = _call("mul_mat", context, self._tensors[0], row)
+            if (_call("backend_dev_supports_op", device, product).value or 0) & 1:
+                break
         for tensor in self._tensors:
             _transfer("set", tensor, blocks)
         self._backend = _call("backend_cpu_init")

@@ -147,7 +147,7 @@ def measure_int4(shape: tuple[int, int], options: Mapping[str, Any]) -> dict[str
 
     peers: dict[str, Any] = {}
     makers: dict[str, Callable[[Tensor, Tensor], Any]] = {
-        GGML: functools.partial(ggml.Weights, copies=count),
+        GGML: functools.partial(ggml.Weights.of_codes, copies=count),
         "ONNX Runtime, int8 inputs": functools.partial(onnx_runtime.Weights, accuracy_level=4),
         "ONNX Runtime, float inputs": functools.partial(onnx_runtime.Weights, accuracy_level=1),
     }

@@ -1,14 +1,16 @@
-"""llama.cpp, built natively, on a Llama whose weights are in Q4_0."""
+"""llama.cpp, built natively, on a Llama that it has quantized."""
 
 import ctypes
 import importlib
 import math
 import os
+import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy
 import torch
 
@@ -19,14 +21,20 @@ _IGNORE_MESSAGE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c
 )
 
 
-def _import(name: str) -> Any:
-    """Takes a Python package from the sources that `tools/dev bench` has built."""
-    source = next(LIBRARY.parents[2].glob("*/vendor"), None)
+def find_source() -> Path:
+    """That of the llama.cpp which `tools/dev bench` has built."""
+    source = next(LIBRARY.parents[2].glob("*/vendor/llama.cpp"), None)
     if not source or not LIBRARY.with_name("libllama.so").exists():
         raise ImportError("llama.cpp has not been built")
-    os.environ["LLAMA_CPP_LIB_PATH"] = str(LIBRARY.parent)
-    sys.path += [str(source.parent), str(source / "llama.cpp" / "gguf-py")]
-    return importlib.import_module(name)
+    return source
+
+
+def convert(folder: Path, path: Path) -> None:
+    """To float32, with llama.cpp's converter."""
+    script = find_source() / "convert_hf_to_gguf.py"
+    command = [sys.executable, str(script), str(folder), f"--outfile={path}", "--outtype=f32"]
+    if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
+        raise RuntimeError(done.stderr[-2000:])
 
 
 def write_gguf(
@@ -37,7 +45,7 @@ def write_gguf(
     form: str,
 ) -> None:
     """For timing only: it leaves out the permutation that llama.cpp's rotary embedding needs."""
-    gguf = _import("gguf")
+    find_source()
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
@@ -66,17 +74,19 @@ def write_gguf(
 
 
 def _start() -> Any:
-    api = _import("llama_cpp")
+    os.environ["LLAMA_CPP_LIB_PATH"] = str(LIBRARY.parent)
+    sys.path.append(str(find_source().parents[1]))
+    api = importlib.import_module("llama_cpp")
     api.llama_log_set(ctypes.cast(_IGNORE_MESSAGE, api.llama_log_callback), None)
     api.llama_backend_init()
     return api
 
 
-def quantize(source: Path, path: Path, threads: int) -> None:
-    """All that `llama-quantize SOURCE PATH Q4_0` does."""
+def quantize(source: Path, path: Path, threads: int, kind: str = "Q4_0") -> None:
+    """All that `llama-quantize SOURCE PATH KIND` does."""
     api = _start()
     settings = api.llama_model_quantize_default_params()
-    settings.ftype, settings.nthread = api.LLAMA_FTYPE_MOSTLY_Q4_0, threads
+    settings.ftype, settings.nthread = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}"), threads
     if api.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
         raise RuntimeError("llama.cpp failed to quantize")
 
@@ -99,3 +109,21 @@ class Llama:
         array = (self._api.llama_token * len(tokens))(*tokens)
         if self._api.llama_decode(self._context, self._api.llama_batch_get_one(array, len(tokens))):
             raise RuntimeError("llama.cpp failed to decode")
+
+    def get_logits(self, count: int) -> torch.Tensor:
+        return torch.tensor(self._api.llama_get_logits_ith(self._context, -1)[:count])
+
+
+class Vocabulary:
+    def __init__(self, path: Path) -> None:
+        api = self._api = _start()
+        settings = api.llama_model_default_params()
+        settings.vocab_only = True
+        self._own = api.llama_model_get_vocab(api.llama_model_load_from_file(bytes(path), settings))
+
+    def encode(self, text: str) -> list[int]:
+        """With the tokens that start a text, and any special ones that it spells."""
+        data = text.encode()
+        room = (self._api.llama_token * (3 * len(data) + 8))()
+        count = self._api.llama_tokenize(self._own, data, len(data), room, len(room), True, True)
+        return list(room[:count])

@@ -136,3 +136,8 @@ def abandon_cuda_pool(pool: Any) -> None:
 
 def launch_idle_kernel() -> None:
     torch.cuda._sleep(1)
+
+
+def get_script_source(script: Any) -> Any:
+    """The function that `torch.jit.script` was given, or `None`."""
+    return getattr(script, "_torchdynamo_inline", None)

@@ -104,13 +104,15 @@ class History(Policy):
         elif not trace.expects_fakes and trace.sites not in self._routes:
             # `type(x)` tells a fake tensor from a real one, and no patch can hide that.
             return "with fake tensors the function takes a way that it has not taken with real ones"
-        elif not all(map(self._has_seen, trace.numbers.items())):
+        elif not all(self._has_seen(own, trace.expects_fakes) for own in trace.numbers.items()):
             return "with fake tensors an operator gets a number that it has not got with real ones"
         elif not trace.expects_fakes and not any(_is_among(trace.made, m) for m in self._made):
             return "with fake tensors the function gives a value that it has not with real ones"
         return None
 
-    def _has_seen(self, calls: tuple[Hashable, set[tuple[Any, ...]]]) -> bool:
+    def _has_seen(self, calls: tuple[Hashable, set[tuple[Any, ...]]], may_differ: bool) -> bool:
+        """If the code knows that it is traced, a call `may_differ` in which arguments it has."""
+
         def fits(fake: tuple[Any, ...], real: tuple[Any, ...]) -> bool:
             return all(a is None or a == b for a, b in zip(fake, real, strict=False))
 
@@ -118,6 +120,8 @@ class History(Policy):
         reals = self._numbers.get(site)
         # Indexing leaves out the slice for a `:`, unless that size is symbolic.
         fakes = {fake for fake in fakes if fake[2:] != _WHOLE} or fakes
+        if may_differ:
+            fakes = {own for own in fakes if len(own) in map(len, reals or ())}
         return not reals or all(any(fits(fake, real) for real in reals) for fake in fakes - reals)
 
 

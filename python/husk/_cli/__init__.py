@@ -83,7 +83,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
 
 def _add_compile(add: Callable[..., object]) -> None:
-    add("model", help="a name on the Hugging Face hub, or a folder")
+    add("model", help="a name on the Hugging Face hub, a folder, or a .gguf file")
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="the .husk file to write")
     add(
         "--quantize",

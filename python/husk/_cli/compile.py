@@ -15,6 +15,7 @@ import transformers
 
 from husk._base.native import native
 from husk._base.progress import showing_progress
+from husk._checkpoints.source import opened
 from husk._cli import checkpoint, print_result
 from husk._cli.compilation import Compilation
 from husk._cli.entry_points import Plan, get_start_token, list_plans
@@ -46,14 +47,13 @@ def run(arguments: argparse.Namespace) -> int:
     default = "float32" if arguments.target == "cpu" else "bfloat16"
     options = {"precision": arguments.precision, "cpu": arguments.cpu}
     Options.parse(options)  # It raises before the model is loaded.
-    with torch.no_grad(), checkpoint.opened(arguments.model) as source:
+    with torch.no_grad(), opened(arguments.model) as source:
         weights = Weights()
         with weights.deferring():
-            model = checkpoint.load_model(
-                source, arguments.model, arguments.dtype, default, bool(arguments.quantize)
+            model, inputs = checkpoint.load(
+                source, arguments.dtype, default, bool(arguments.quantize)
             )
         weights.adopt(model)
-        inputs = checkpoint.load_preprocessing(source, model)
         try:
             if arguments.quantize:
                 quantize(model, arguments.quantize, arguments.embeddings, weights)

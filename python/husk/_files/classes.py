@@ -12,6 +12,7 @@ from collections.abc import Iterable
 
 import torch
 
+import husk.formats  # noqa: F401 (It lists its classes among PyTorch's safe ones.)
 from husk.errors import HuskError
 
 _BUILT_IN = (

@@ -58,8 +58,10 @@ def _find_overrides(cls: type) -> Iterator[str]:
 
 
 def _stores_to_others(code: types.CodeType) -> bool:
+    """A store to `data` is an operator in the graph."""
     pairs = itertools.pairwise(dis.get_instructions(code))
-    return any(op.opname == "STORE_ATTR" and before.argval != "self" for before, op in pairs)
+    stores = ((before, op) for before, op in pairs if op.opname == "STORE_ATTR")
+    return any(before.argval != "self" and op.argval != "data" for before, op in stores)
 
 
 def _find_store_through_alias(frame: Any, graph: fx.GraphModule) -> str | None:

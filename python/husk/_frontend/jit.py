@@ -70,6 +70,11 @@ class JitModule(nn.Module):
             known = vars(self)["_forward"] = JitFunction(own, *vars(self)["_jit"]._settings)
         return known
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Libraries such as `Trainer` ask a model's class what it takes, and how to save it."""
+        return type(vars(self).get("__wrapped__", self))
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return vars(self)["_jit"](*args, **kwargs)
 

@@ -25,6 +25,7 @@ from husk._trace.patches import TRACE_LOCK
 from husk._trace.policy import Policy, ReadingHistory
 from husk._trace.recorder import Recorder
 from husk._trace.records import Target, Trace
+from husk._trace.scripts import calling_sources
 from husk._trace.snapshot import FakeTensor, Kind
 from husk._trace.stride_use import StrideUse
 from husk._trace.tensors import count_bytes
@@ -156,6 +157,7 @@ class Attempt:
                     EscapeWatcher(values, self._operators.stride_use),
                 ):
                     stack.enter_context(watcher.installed())
+                stack.enter_context(calling_sources())
             recorder.interrupts.is_inside = True
             try:
                 yield

@@ -65,3 +65,20 @@ def _compares_types(instructions: list[dis.Instruction]) -> bool:
         ("type", True) in own and not own.isdisjoint([("int", False), ("float", False)])
         for own in lines.values()
     )
+
+
+@functools.lru_cache(256)
+def find_type_tests(code: types.CodeType) -> frozenset[int]:
+    """The offsets of the instructions that give `isinstance` its second argument."""
+    ops = [op for op in dis.get_instructions(code) if op.opname != "PRECALL"]
+
+    def get_start(op: dis.Instruction) -> object:
+        return op.positions and (op.positions.lineno, op.positions.col_offset)
+
+    starts = {
+        get_start(op) for op in ops if (op.opname, op.argval) == ("LOAD_GLOBAL", "isinstance")
+    }
+    pairs = itertools.pairwise(ops)
+    return frozenset(
+        last.offset for last, op in pairs if op.opname == "CALL" and get_start(op) in starts
+    )

@@ -23,10 +23,10 @@ import torch
 
 from husk._base.libraries import is_users, is_users_module
 from husk._base.objects import NAMES, Opaque, instance_dict, is_a, is_literal, rank
-from husk._trace import probes, purity
+from husk._trace import probes, purity, scripts
 from husk._trace.bytecode import find_names
 from husk._trace.literals import BY_VALUE
-from husk._trace.module_reads import ModuleReads
+from husk._trace.module_reads import ModuleReads, is_native_class
 from husk._trace.snapshot import Snapshot
 from husk.errors import UnsupportedError
 
@@ -75,7 +75,7 @@ class Scope:
         self._optional: set[str] = set()
         #: Modules, and other objects that count by identity and by the attributes that are named.
         self._modules: list[Any] = []
-        self.module_reads = ModuleReads(snapshot)
+        self.module_reads = ModuleReads(snapshot, self.probe)
         self._probed: set[str] = set()
         self._entered: set[int] = set()
         self._unopened: dict[int, list[tuple[Any, str]]] = collections.defaultdict(list)
@@ -163,6 +163,10 @@ class Scope:
         if name == "numpy" and "random" in attributes:
             importlib.import_module("numpy.random")  # It comes on first use, and has state.
         names = {n for n in attributes if n in namespace} | (optional if is_own else set())
+        if self.module_reads.has(module):
+            # These may end the trace, so they count only once they are really read.
+            kinds = _is_foreign_function, is_native_class
+            names = {n for n in names if not any(kind(namespace.get(n)) for kind in kinds)}
         if names:
             self._snapshot.watch(namespace, sorted(names), str(name), is_own)
 
@@ -217,11 +221,13 @@ class Scope:
             self._obstacle = f"{path} may call {purity.describe(value)}, which a replay would not"
 
     def _note_opaque(self, value: Any, path: str) -> None:
-        if probe := probes.make_probe(value, path):
+        if source := scripts.find_source(value):
+            self._follow(source, path)
+        elif probe := probes.make_probe(value, path):
             self.probes.append(probe)
         elif hasattr(type(value), "__next__") and not is_a(value, io.IOBase):
             self._obstacle = f"{path} is an iterator, whose position can't be guarded"
-        elif callable(value) and not (is_a(value, _LASTING) or probes.is_known(value)):
+        elif _is_foreign_function(value):
             self._obstacle = f"{path} is written in C, and may do what a replay would not"
         if type(value) is _CACHE:
             self._caches.append((value, path))
@@ -236,6 +242,11 @@ class Scope:
             self._note(value, path)
         elif not self._snapshot.find(value):
             self._snapshot.capture(value, path)
+
+
+def _is_foreign_function(value: Any) -> bool:
+    is_known = is_a(value, _LASTING) or not callable(value) or not is_literal(value)
+    return not (is_known or probes.is_known(value))
 
 
 def _find_held(value: Any) -> Iterator[Any]:

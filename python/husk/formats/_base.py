@@ -1,0 +1,196 @@
+"""What all formats share: they stay packed when they are moved, cast, copied or transposed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from husk._base.internals import disabled_torch_function, tree_map_only
+
+aten = torch.ops.aten
+
+
+class PackedTensor(Tensor):
+    """A weight that can't be written to, and that decodes itself for any operator.
+
+    It is made of a shape, a dtype and its fields. Any dimensions before the last two are those of
+    each of its tensors too.
+    """
+
+    __torch_function__ = disabled_torch_function
+    _names: tuple[str, ...]
+    _is_transposed: bool
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith(__package__):
+            cls.__module__ = __package__  # Files name the class, and so must not know its module.
+            torch.serialization.add_safe_globals([cls])
+
+    def __new__(
+        cls, shape: Sequence[int], dtype: torch.dtype, is_transposed: bool = False, **fields: Any
+    ) -> Self:
+        device = next(own.device for own in fields.values() if isinstance(own, Tensor))
+        sizes, strides = list(shape), [1] * len(shape)
+        for dim in range(len(sizes) - 1, 0, -1):
+            strides[dim - 1] = strides[dim] * sizes[dim]
+        if is_transposed:
+            sizes, strides = _swap(sizes), _swap(strides)
+        return Tensor._make_wrapper_subclass(cls, sizes, strides, dtype=dtype, device=device)
+
+    def __init__(
+        self, shape: Sequence[int], dtype: torch.dtype, is_transposed: bool = False, **fields: Any
+    ) -> None:
+        self._names, self._is_transposed = tuple(fields), is_transposed
+        for name, value in fields.items():
+            setattr(self, name, value)
+
+    def decode(self, shape: Sequence[int]) -> Tensor:
+        """The elements of the weight as it is stored, which has `shape`, in any float type."""
+        raise NotImplementedError
+
+    def dequantize(self) -> Tensor:
+        shape = self._get_stored_shape()
+        weight = self.decode(shape).reshape(shape).to(self.dtype)
+        return weight.transpose(-1, -2) if self._is_transposed else weight
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        settings = "".join(f", {name}={value!r}" for name, value in self._list_settings())
+        return f"{type(self).__name__}({tuple(self.shape)}, {self.dtype}{settings})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        context = tuple(self._get_stored_shape()), self.dtype, self._is_transposed
+        return self._list_tensors(), (*context, self._list_settings())
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner: dict[str, Tensor], context: Any, *_: Any) -> Self:
+        return cls(*context[:3], **inner, **dict(context[3]))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        handler = _HANDLERS.get(func)
+        if handler and (result := handler(*args, **kwargs)) is not None:
+            return result
+        written = kwargs.get("out") if func._schema.is_mutable and "out" in kwargs else args[0]
+        if func._schema.is_mutable and isinstance(written, PackedTensor):
+            raise NotImplementedError(
+                f"a {type(written).__name__} is packed, and {func} can't write to it; "
+                "replace it by what its dequantize() gives"
+            )
+        args, kwargs = tree_map_only(PackedTensor, PackedTensor.dequantize, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _get_stored_shape(self) -> list[int]:
+        return _swap(self.shape) if self._is_transposed else list(self.shape)
+
+    def _list_tensors(self) -> list[str]:
+        return [name for name in self._names if isinstance(getattr(self, name), Tensor)]
+
+    def _list_settings(self) -> tuple[tuple[str, Any], ...]:
+        fields = ((name, getattr(self, name)) for name in self._names)
+        return tuple(field for field in fields if not isinstance(field[1], Tensor))
+
+    def _rebuild(
+        self,
+        change: Callable[[Tensor], Tensor],
+        dtype: torch.dtype | None = None,
+        transposes: bool = False,
+    ) -> Self:
+        fields = {name: getattr(self, name) for name in self._names}
+        fields |= {name: change(fields[name]) for name in self._list_tensors()}
+        shape, is_transposed = self._get_stored_shape(), self._is_transposed != transposes
+        return type(self)(shape, dtype or self.dtype, is_transposed, **fields)
+
+    def _is_like(self, other: Tensor) -> bool:
+        def describe(own: Any) -> Any:
+            parts = [getattr(own, name) for name in own._list_tensors()]
+            types = [(type(part), part.shape, part.dtype) for part in parts]
+            return own.shape, own._is_transposed, own._list_settings(), types
+
+        return type(other) is type(self) and describe(other) == describe(self)
+
+
+class Joined(PackedTensor):
+    """The rows of `first`, and then those of `second`."""
+
+    first: Tensor
+    second: Tensor
+
+    def decode(self, shape: Sequence[int]) -> Tensor:
+        return torch.cat([*map(_decode, (self.first, self.second))], -2)
+
+
+def _decode(weight: Tensor) -> Tensor:
+    return weight.dequantize() if isinstance(weight, PackedTensor) else weight
+
+
+def _swap(sizes: Sequence[int]) -> list[int]:
+    return [*sizes[:-2], sizes[-1], sizes[-2]]
+
+
+# Each of these gives `None` for what it leaves to the decoded weight.
+
+
+def _convert(
+    weight: PackedTensor, dtype: torch.dtype | None = None, device: Any = None, **options: Any
+) -> Tensor | None:
+    if dtype is not None and not (dtype.is_floating_point and dtype.itemsize > 1):
+        return None
+    if (dtype or weight.dtype) != weight.dtype and (device or weight.device) == weight.device:
+        return weight._rebuild(lambda part: part, dtype)  # Autocast does this for each call.
+    return weight._rebuild(lambda part: part.to(device or part.device, copy=True), dtype)
+
+
+def _transpose(weight: PackedTensor, first: int = 0, second: int = 1) -> Tensor | None:
+    """Without this, autograd would keep a decoded copy of each weight for the backward pass."""
+    rank = weight.dim()
+    if rank < 2 or {first % rank, second % rank} != {rank - 2, rank - 1}:
+        return None
+    return weight._rebuild(lambda part: part, transposes=True)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
+    if not (isinstance(target, PackedTensor) and target._is_like(source)):
+        return None
+    for name in target._list_tensors():
+        getattr(target, name).copy_(getattr(source, name))
+    return target
+
+
+def _stack(weights: Sequence[Any], dim: int = 0) -> Tensor | None:
+    first = weights[0]
+    if dim != 0 or not (isinstance(first, PackedTensor) and all(map(first._is_like, weights))):
+        return None
+    parts = {n: torch.stack([getattr(own, n) for own in weights]) for n in first._list_tensors()}
+    shape = len(weights), *first._get_stored_shape()
+    settings = dict(first._list_settings())
+    return type(first)(shape, first.dtype, first._is_transposed, **parts, **settings)
+
+
+def _join(weights: Sequence[Any], dim: int = 0) -> Tensor | None:
+    """transformers joins the two first matrices of each expert."""
+    if len(weights) != 2 or not all(isinstance(own, PackedTensor) for own in weights):
+        return None
+    (first, second), rank = weights, weights[0].dim()
+    if (
+        rank < 2
+        or dim % rank != rank - 2
+        or (first.shape, first.dtype) != (second.shape, second.dtype)
+    ):
+        return None
+    shape = *first.shape[:-2], 2 * first.size(-2), first.size(-1)
+    return Joined(shape, first.dtype, first=first.clone(), second=second.clone())
+
+
+_HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+    aten.detach.default: lambda weight: weight._rebuild(lambda part: part),
+    aten.alias.default: lambda weight: weight._rebuild(lambda part: part),
+    aten.clone.default: lambda weight, **_: weight._rebuild(Tensor.clone),
+    aten._to_copy.default: _convert,
+    aten.t.default: _transpose,
+    aten.transpose.int: _transpose,
+    aten.copy_.default: _copy,
+    aten.stack.default: _stack,
+    aten.cat.default: _join,
+}
