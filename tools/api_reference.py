@@ -41,7 +41,10 @@ def _describe_class(node: ast.ClassDef, prefix: str, lines: list[str]) -> Iterat
 def _describe_module(module: ModuleType) -> Iterator[str]:
     yield f"## `{module.__name__}`"
     for name in sorted(module.__all__, key=lambda name: (name[0].isupper(), name)):
-        source = inspect.getsource(inspect.getmodule(getattr(module, name)) or module)
+        value = getattr(module, name)
+        # A class may give itself the name of another module, and its methods do not.
+        value = vars(value).get("decode", value)
+        source = inspect.getsource(inspect.getmodule(value) or module)
         # The last one follows any overloads.
         *_, node = (own for own in ast.parse(source).body if getattr(own, "name", "") == name)
         if isinstance(node, ast.ClassDef):

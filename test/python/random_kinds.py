@@ -138,7 +138,15 @@ def rotated(f):
     base, size = f.choose([plain, vectors])(f), f.choose([16, 64, f.in_features])
     turn = f.keep(torch.linalg.qr(torch.randn(size, size)).Q.contiguous())
     if size == f.in_features:
-        return f.choose([lambda: base() @ turn(), lambda: (turn() @ base().T).T])
+        left = f.keep(torch.linalg.qr(torch.randn(f.out_features, f.out_features)).Q.contiguous())
+        signs = f.keep(torch.randn(size).sign())
+        return f.choose(
+            [
+                lambda: base() @ turn(),
+                lambda: (turn() @ base().T).T,
+                lambda: left() @ base() @ turn() * signs(),
+            ]
+        )
     return lambda: (base().unflatten(1, (-1, size)) @ turn()).flatten(1)
 
 
@@ -148,6 +156,10 @@ CURVES = [
     torch.sinh,
     torch.erf,
     torch.asinh,
+    lambda w: (w * 2).erfinv(),
+    lambda w: F.softplus(w, 3) + F.elu(w, 0.5) - F.leaky_relu(w),
+    lambda w: F.hardtanh(w, -0.2, 0.1) + (w + 0.5).logit() + w.acos().log10(),
+    lambda w: w.addcdiv(w, w.erfc(), value=2),
     lambda w: w**3,
     lambda w: w * w.abs(),
     lambda w: w.sign() * (w.abs() * 4).expm1(),

@@ -276,3 +276,33 @@ def test_an_export_fills_a_cache_with_real_tensors():
     program = husk.export(lambda x: x + table(), (torch.ones(3, 2),), dynamic_shapes=shapes)
     assert type(table()) is torch.Tensor and not program.report().specialized
     assert program(torch.ones(5, 2)).tolist() == [[1, 2]] * 5
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
+def test_torchscript_is_traced_if_its_source_says_the_same():
+    def plain(x: torch.Tensor):
+        return torch.relu(x) * x.shape[0]
+
+    def knowing(x: torch.Tensor):
+        return x + 1 if torch.jit.is_scripting() else x
+
+    scripts = {own: torch.jit.script(own) for own in (plain, knowing)}
+    fast = husk.jit(lambda x, script: script(x))
+    for size in (2, 3, 4, 4):
+        assert fast(torch.ones(size), scripts[plain]).tolist() == [size] * size
+    with falls_back("is written in C"):
+        for _ in range(3):
+            assert fast(ONES, scripts[knowing]).tolist() == [2, 2]
+
+
+def test_a_native_library_counts_only_where_it_is_used():
+    import mlx.core as mx
+
+    def asks(x):
+        return x.add(1).view(-1) * isinstance(x, mx.array)
+
+    fast = husk.jit(asks)
+    assert [fast(ONES).tolist() for _ in range(3)] == [[0, 0]] * 3
+    fast = husk.jit(lambda x: x + mx.random.uniform().item())
+    with falls_back("is written in C"):
+        assert len({fast(ONES)[0].item() for _ in range(3)}) == 3

@@ -4,6 +4,8 @@ import contextlib
 import copy
 import json
 import struct
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -106,6 +108,14 @@ def test_the_commands(tmp_path, capsys, architecture):
     settings = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": 1}
     expected = dense.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
     assert reply["tokens"] == expected[0, 4:].tolist()
+
+
+def test_experts_generate_in_another_process(tmp_path, capsys):
+    write_model(tmp_path / "m.gguf", "qwen3moe")
+    command(capsys, "compile", tmp_path / "m.gguf", "-o", tmp_path / "m.husk")
+    arguments = ["generate", str(tmp_path / "m.husk"), "w3", "-n", "3"]
+    apart = subprocess.check_output([sys.executable, "-m", "husk", *arguments, "--json"])
+    assert json.loads(apart)["tokens"] == command(capsys, *arguments)["tokens"]
 
 
 def test_a_model_can_be_cast_copied_and_saved(tmp_path):

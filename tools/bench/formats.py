@@ -58,7 +58,8 @@ def in_own_tables(layer: Layer, codes: Tensor) -> Tensor:
 
 
 def on_a_curve(layer: Layer, codes: Tensor) -> Tensor:
-    return ((codes.float() - 8).unflatten(1, (-1, GROUP)) * layer.scale).tanh().flatten(1)
+    groups: Tensor = (codes.float() - 8).unflatten(1, (-1, GROUP))
+    return (groups * layer.scale).tanh().flatten(1)
 
 
 def _apply_each(layers: list[Layer], inputs: list[Tensor]) -> list[Tensor]:

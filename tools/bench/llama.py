@@ -60,7 +60,7 @@ def write_gguf(
     kinds = [gguf.GGMLQuantizationType[form if len(s) == 2 else "F32"] for s in shapes.values()]
     for (name, shape), kind in zip(shapes.items(), kinds, strict=True):
         sizes = gguf.quants.quant_shape_to_byte_shape(shape, kind)
-        own = names.get_name(name, try_suffixes=(".weight",))
+        own = names.get_name(name, try_suffixes=(".weight",)) or name
         writer.add_tensor_info(own, sizes, numpy.dtype("uint8"), math.prod(sizes), kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

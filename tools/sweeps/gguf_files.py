@@ -63,15 +63,20 @@ def count_other_tokens(path: Path, described: dict[str, Any]) -> int:
 
 def write_seeded(kind: str, folder: Path, real: Path) -> Path:
     folder.mkdir()
-    if kind.startswith("gemma"):
+    # transformers would give Qwen2 a pattern that the converter does not know with these words.
+    if has_pieces := kind.startswith(("gemma", "qwen2")):
         with (folder / "tokenizer.model").open("wb") as file:
-            settings = {"vocab_size": 1024, "model_type": "bpe", "byte_fallback": True}
+            settings: dict[str, Any] = {
+                "vocab_size": 1024,
+                "model_type": "bpe",
+                "byte_fallback": True,
+            }
             sentencepiece.SentencePieceTrainer.train(
                 sentence_iterator=iter(list_texts()), model_writer=file, minloglevel=2, **settings
             )
     else:
         transformers.AutoTokenizer.from_pretrained(real).save_pretrained(folder)
-    count = 1024 if kind.startswith("gemma") else 49152
+    count = 1024 if has_pieces else 49152
     config = transformers.AutoConfig.for_model(kind, vocab_size=count, **_SIZES, **_SEEDED[kind])
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -95,7 +100,7 @@ def judge(source: Path, folder: Path) -> Iterator[tuple[str, bool]]:
     yield f"F32: off the original by {error:.1e}", error < 1e-4
     for kind in ("Q4_K_M", "Q8_0"):
         llama.quantize(floats, path := folder / f"{kind}.gguf", torch.get_num_threads(), kind)
-        command = [sys.executable, "-m", "husk"]
+        command: list[Any] = [sys.executable, "-m", "husk"]
         subprocess.run([*command, "compile", path, "-o", saved, "--context=128"], check=True)
         program, dense = husk.load(saved), husk.from_pretrained(path)
         for weight in dense.parameters():

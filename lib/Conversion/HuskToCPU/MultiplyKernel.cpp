@@ -139,6 +139,10 @@ void MultiplyKernel::addBlocks(Operand operand, Expr first, Expr last,
     Expr advance = product.loadField(at, 0, Scratch::Advance);
     for (int64_t row = 1; row < at.rows; ++row)
       advance = advance.min(product.loadField(at, row, Scratch::Advance));
+    // This adds zero. If LLVM could tell, it would move a tile's sums into
+    // registers that it does not have, and store each twice.
+    if (at.rows > 1)
+      at.sums = at.sums + (advance >> 2).convert(b.getIndexType());
     product.add(at);
     return position + advance.convert(b.getIndexType());
   });

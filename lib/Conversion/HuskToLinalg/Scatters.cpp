@@ -56,7 +56,7 @@ static Value convertIndexPut(Call &call) {
   for (Value &index : indices)
     index = expand(index, chosen);
   return scatter(b, call.getTensor(0), expand(call.getTensor(2), sizes), sizes,
-                 getNumber(call.op, 3, 0) != 0, [&](Positions at) {
+                 getNumber(call.op, 3, 0) != 0, [&](const Positions &at) {
                    Positions to;
                    for (auto [index, limit] : llvm::zip(indices, limits))
                      to.push_back(b.checkIndex(

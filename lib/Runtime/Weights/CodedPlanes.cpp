@@ -38,7 +38,7 @@ struct Candidate {
 
 private:
   bool encode(const at::Tensor &codes, bool mayLookUp);
-  void addCoarsePlanes(at::Tensor scale, at::Tensor offset);
+  void addCoarsePlanes(const at::Tensor &scale, at::Tensor offset);
   float &getKey(int64_t position) const {
     return measured.key.mutable_data_ptr<float>()[position];
   }
@@ -109,7 +109,7 @@ bool Candidate::encode(const at::Tensor &codes, bool mayLookUp) {
 }
 
 /// What is one number throughout goes into the key.
-void Candidate::addCoarsePlanes(at::Tensor scale, at::Tensor offset) {
+void Candidate::addCoarsePlanes(const at::Tensor &scale, at::Tensor offset) {
   if (scale.defined()) {
     std::optional<double> unit = findOnlyValue(scale);
     if (!unit) {

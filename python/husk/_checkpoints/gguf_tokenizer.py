@@ -36,7 +36,7 @@ _SPLITTINGS = {
 _BY_NAME = {name: own for names, own in _SPLITTINGS.items() for name in names.split()}
 #: llama.cpp ends a reply at these too, since files often name only the end of a text.
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>"}
-_ENDS |= {"<|end_of_text|>"}
+_ENDS |= {"<|end_of_text|>", "</s>"}
 
 
 def _build_bytes(settings: Settings, numbers: dict[str, int]) -> tuple[Tokenizer, bool]:

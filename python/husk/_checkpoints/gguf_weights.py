@@ -34,7 +34,7 @@ _INTERLEAVED = ("llama", "granite")
 
 def _separate_halves(weight: Tensor, size: int) -> Tensor:
     """Of heads of `size`. A packed weight stays a view of the file."""
-    rows = weight.blocks if isinstance(weight, GGUFTensor) else weight
+    rows: Tensor = weight.blocks if isinstance(weight, GGUFTensor) else weight
     rows = rows.unflatten(0, (-1, size // 2, 2)).transpose(1, 2)
     if not isinstance(weight, GGUFTensor):
         return rows.flatten(0, 2)
@@ -43,7 +43,7 @@ def _separate_halves(weight: Tensor, size: int) -> Tensor:
 
 def _rename_experts(tensors: dict[str, Tensor], count: int) -> dict[str, Tensor]:
     """Takes them out of `tensors`."""
-    renamed = {}
+    renamed: dict[str, Tensor] = {}
     for number in range(count):
         names = [f"blk.{number}.ffn_{part}_exps.weight" for part in ("gate", "up", "down")]
         if all(name in tensors for name in names):

@@ -6,6 +6,7 @@ Each function takes a layer's tensors out of `tensors`, and yields its weight wi
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ def _take_layout(settings: Settings, keys: str, allowed: tuple[str, ...]) -> str
     }
     if len(given) > 1:
         raise RefusalError(f"its settings {' and '.join(given.values())} disagree")
-    return next(iter(given), allowed[0])  # type: ignore[no-any-return]
+    return next(iter(given), allowed[0])
 
 
 def _take_group(settings: Settings, default: int) -> int:
@@ -42,7 +43,7 @@ def _take_group(settings: Settings, default: int) -> int:
     group = settings.take("group_size", int, default)
     if group <= 0 and group not in (-1, default):
         raise settings.refuse("group_size", group, "a positive number or -1 is needed")
-    return max(group, 0)  # type: ignore[no-any-return]
+    return max(group, 0)
 
 
 def read_gptq(settings: Settings, tensors: dict[str, Tensor]) -> Weights:
@@ -132,7 +133,8 @@ def _read_nibbles(layer: Layer, kind: str, weight: Layer) -> Tensor:
     codes = weight.take("", (*_BYTES, *FLOATS)).view(torch.uint8).flatten()
     if len(shape) != 2 or len(codes) != divide_up(shape.numel(), 2):
         raise RefusalError(f"{layer.name} has {len(codes)} bytes, and claims {list(shape)} weights")
-    blocks, nested = divide_up(shape.numel(), block), {"nested_absmax": None}
+    blocks = divide_up(shape.numel(), block)
+    nested: dict[str, Any] = {"nested_absmax": None}
     if is_nested := layer.has("nested_absmax"):
         size = state.take_size("nested_blocksize")
         nested = {

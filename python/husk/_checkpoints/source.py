@@ -43,7 +43,7 @@ class Source:
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         path = self.find(name)
-        return json.loads(_read_text(path)) if path else None  # type: ignore[no-any-return]
+        return json.loads(_read_text(path)) if path else None
 
     def map_tensors(self) -> dict[str, torch.Tensor]:
         """Those of all its safetensors files."""

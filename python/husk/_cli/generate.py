@@ -1,6 +1,7 @@
 """`husk generate`."""
 
 import argparse
+import importlib
 import io
 import json
 import sys
@@ -25,7 +26,7 @@ PROMPT_CHUNK = 512
 def run(arguments: argparse.Namespace) -> int:
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    program = husk.load(arguments.file, mmap=arguments.mmap)
+    program = _load(arguments)
     about = json.loads(program.attachments.get("model", b"{}"))
     if about.get("kind") not in ("decoder", "encoder-decoder"):
         raise HuskError(f"{arguments.file} is not what `husk compile` makes of a language model")
@@ -74,6 +75,15 @@ def run(arguments: argparse.Namespace) -> int:
     if speed and sys.stderr.isatty():
         print(f"{len(written)} tokens, {speed:.0f} a second", file=sys.stderr)
     return 0
+
+
+def _load(arguments: argparse.Namespace) -> husk.LoadedProgram:
+    try:
+        return husk.load(arguments.file, mmap=arguments.mmap)
+    except husk.FileError:
+        # Experts run through an operator of this module, which takes seconds to import.
+        importlib.import_module("transformers.integrations.moe")
+        return husk.load(arguments.file, mmap=arguments.mmap)
 
 
 def _read_prompt() -> str:

@@ -6,7 +6,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -18,6 +18,7 @@ from husk._base.native import native
 from husk._cli import mappings
 from husk._cli.deferred import Deferred, Loading
 from husk._trace import heap
+from husk.formats import PackedTensor
 
 #: The fewest elements of a deferred weight, and those of a block, which should fit in the cache.
 MIN_DEFERRED, BLOCK = 1 << 18, 1 << 20
@@ -152,7 +153,7 @@ class Weights:
             with contextlib.ExitStack() as stack:
                 if self.deferred:
                     stack.enter_context(Loading(self.deferred))
-                    stack.enter_context(_InBlocks(self, has_values))
+                stack.enter_context(_InBlocks(self, has_values))
                 yield
         finally:
             self.deferred.forget()
@@ -193,13 +194,22 @@ class _InBlocks(TorchFunctionMode):
         super().__init__()
         self._weights, self._has_values = weights, has_values
 
+    def _find(self, weight: torch.Tensor) -> Rows | None:
+        if not isinstance(weight, PackedTensor):
+            return self._weights.find(weight)
+        if weight._decode_rows(slice(1)) is None:
+            return None
+        # Each row of this source has its own number.
+        numbers = torch.arange(len(weight))[:, None].expand(weight.shape)
+        return Rows(numbers, lambda own: cast(torch.Tensor, weight._decode_rows(own[:, 0])))
+
     def __torch_function__(
         self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         is_lookup = func is functional.embedding and kwargs.get("max_norm") is None
         is_known = is_lookup or (func is functional.linear and not kwargs)
-        if not (is_known and (rows := self._weights.find(args[1]))):
+        if not (is_known and (rows := self._find(args[1]))):
             return func(*args, **kwargs)
         if is_lookup:
             used, places = args[0].unique(return_inverse=True)

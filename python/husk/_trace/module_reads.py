@@ -37,7 +37,7 @@ class ModuleReads:
                 module.__class__ = self._reporting
 
     def has(self, module: Any) -> bool:
-        return type(module) is self._reporting
+        return any(own is module for own in self._modules)
 
     @contextlib.contextmanager
     def installed(self, recorder: Recorder) -> Iterator[None]:

@@ -21,6 +21,8 @@ class PackedTensor(Tensor):
     __torch_function__ = disabled_torch_function
     _names: tuple[str, ...]
     _is_transposed: bool
+    #: The tensors that have a row for each of a matrix, if no other depends on the rows.
+    _BY_ROWS: tuple[str, ...] = ()
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith(__package__):
@@ -54,7 +56,16 @@ class PackedTensor(Tensor):
         weight = self.decode(shape).reshape(shape).to(self.dtype)
         return weight.transpose(-1, -2) if self._is_transposed else weight
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def _decode_rows(self, rows: slice | Tensor) -> Tensor | None:
+        """Those of a matrix, if the format can leave out the others."""
+        fields = {name: getattr(self, name) for name in self._names}
+        parts = [name for name in self._BY_ROWS if fields[name] is not None]
+        if self._is_transposed or {fields[name].shape[:-1] for name in parts} != {self.shape[:1]}:
+            return None
+        fields |= {name: fields[name][rows] for name in parts}
+        return type(self)((len(fields[parts[0]]), self.size(1)), self.dtype, **fields).dequantize()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         settings = "".join(f", {name}={value!r}" for name, value in self._list_settings())
         return f"{type(self).__name__}({tuple(self.shape)}, {self.dtype}{settings})"
 
@@ -64,7 +75,8 @@ class PackedTensor(Tensor):
 
     @classmethod
     def __tensor_unflatten__(cls, inner: dict[str, Tensor], context: Any, *_: Any) -> Self:
-        return cls(*context[:3], **inner, **dict(context[3]))
+        shape, dtype, is_transposed, settings = context
+        return cls(shape, dtype, is_transposed, **inner, **dict(settings))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

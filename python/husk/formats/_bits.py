@@ -19,7 +19,8 @@ def unpack(words: Tensor, bits: int, run: int = 1) -> Tensor:
     mask = (1 << bits) - 1
     if 8 % bits == 0:
         shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
-        return (data.unflatten(-1, (-1, 1, run)) >> shifts.unsqueeze(1)).flatten(-3) & mask
+        runs: Tensor = data.unflatten(-1, (-1, 1, run))
+        return (runs >> shifts.unsqueeze(1)).flatten(-3) & mask
     if spare := -data.size(-1) % bits:
         data = torch.constant_pad_nd(data, (0, spare))
     data, fields = data.unflatten(-1, (-1, bits)), []

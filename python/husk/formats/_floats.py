@@ -36,6 +36,8 @@ class FP4Tensor(PackedTensor):
     #: What each scale is divided by, as (1, 1).
     divisor: Tensor | None
 
+    _BY_ROWS = "codes", "scale"
+
     def decode(self, shape: Sequence[int]) -> Tensor:
         values = look_up(torch.tensor(E2M1, device=self.codes.device), unpack(self.codes, 4))
         scale = _widen(self.scale)

@@ -17,7 +17,7 @@ def _half(data: Tensor) -> Tensor:
 
 def _scale(values: Tensor, scale: Tensor, minimum: Tensor | None = None) -> Tensor:
     """The last dimension of `values` is equal groups, one for each of `scale`."""
-    scaled = values.float().unflatten(-1, (scale.size(-1), -1)) * scale.unsqueeze(-1)
+    scaled: Tensor = values.float().unflatten(-1, (scale.size(-1), -1)) * scale.unsqueeze(-1)
     return scaled if minimum is None else scaled - minimum.unsqueeze(-1)
 
 
@@ -232,6 +232,7 @@ class GGUFTensor(PackedTensor):
     kind: str
 
     KINDS = tuple(_TYPES)
+    _BY_ROWS = ("blocks",)
 
     @classmethod
     def from_blocks(

@@ -27,7 +27,7 @@ class Reader(gguf.GGUFReader):
         count, end = int(self._get(orig_offs + 4, np.uint64)[0]), int(orig_offs) + 12
         self._check_count(count, orig_offs)
         if kind == gguf.GGUFValueType.STRING:
-            values, data = np.empty(count, object), memoryview(self.data)
+            values, data = np.empty(count, object), self.data.data
             for number in range(count):
                 start = end + 8
                 if (end := start + int.from_bytes(data[end:start], "little")) > len(data):

@@ -63,7 +63,8 @@ class AWQTensor(PackedTensor):
     def decode(self, shape: Sequence[int]) -> Tensor:
         def unpack_outputs(words: Tensor) -> Tensor:
             # A word has four even outputs, and then the odd ones.
-            return unpack(words, 4).unflatten(-1, (-1, 2, 4)).mT.flatten(-3).mT
+            halves: Tensor = unpack(words, 4).unflatten(-1, (-1, 2, 4))
+            return halves.mT.flatten(-3).mT
 
         codes, zero = unpack_outputs(self.qweight), unpack_outputs(self.qzeros)
         return apply_groups(codes.contiguous(), self.group, self.scales.mT, zero)
@@ -98,6 +99,8 @@ class MLXTensor(PackedTensor):
     biases: Tensor
     bits: int
     group: int
+
+    _BY_ROWS = "codes", "scales", "biases"
 
     def decode(self, shape: Sequence[int]) -> Tensor:
         return apply_groups(

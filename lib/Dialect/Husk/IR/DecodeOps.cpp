@@ -58,7 +58,7 @@ bool DecodeOp::takes(Operation *op) {
            (type.isF32() &&
             isa<AbsFOp, CopySignOp, SqrtOp, PowFOp, ExpOp, Exp2Op, ExpM1Op,
                 LogOp, Log2Op, Log1pOp, SinOp, CosOp, TanOp, AsinOp, AtanOp,
-                SinhOp, CoshOp, TanhOp, AsinhOp, AtanhOp, ErfOp, ErfcOp,
+                AcosOp, SinhOp, CoshOp, TanhOp, AsinhOp, AtanhOp, ErfOp, ErfcOp,
                 RoundEvenOp, CeilOp, TruncOp, FloorOp>(op));
   // A kernel imports nothing, and rounds to no float of 8 bits.
   return isa<arith::ArithDialect>(op->getDialect()) && !isFloat8(type) &&

@@ -134,6 +134,8 @@ static Value buildFunction(ImplicitLocOpBuilder &b, Meaning meaning, Value x) {
        {Cos, CosOp::getOperationName()},
        {Tan, TanOp::getOperationName()},
        {Asin, AsinOp::getOperationName()},
+       {Acos, AcosOp::getOperationName()},
+       {Erfc, ErfcOp::getOperationName()},
        {Atan, AtanOp::getOperationName()},
        {Sinh, SinhOp::getOperationName()},
        {Cosh, CoshOp::getOperationName()},
@@ -149,6 +151,72 @@ static Value buildFunction(ImplicitLocOpBuilder &b, Meaning meaning, Value x) {
       return b.create(b.getLoc(), b.getStringAttr(name), x, x.getType())
           ->getResult(0);
   return {};
+}
+
+/// To about the last bit of an f32, by the two polynomials of Giles (2010).
+static Value buildInverseErf(ImplicitLocOpBuilder &b, Value x) {
+  auto like = [&](double number) { return buildLike(b, x, number); };
+  auto evaluate = [&](Value at, double shift,
+                      std::initializer_list<double> factors) {
+    at = SubFOp::create(b, at, like(shift));
+    Value sum;
+    for (double factor : factors)
+      sum = sum ? AddFOp::create(b, MulFOp::create(b, sum, at), like(factor))
+                : like(factor);
+    return sum;
+  };
+  auto choose = [&](arith::CmpFPredicate predicate, Value lhs, double rhs,
+                    Value ifTrue, Value ifFalse) -> Value {
+    return arith::SelectOp::create(
+        b, arith::CmpFOp::create(b, predicate, lhs, like(rhs)), ifTrue,
+        ifFalse);
+  };
+  Value below = SubFOp::create(b, like(1), x);
+  Value room = MulFOp::create(b, below, AddFOp::create(b, x, like(1)));
+  Value w = NegFOp::create(b, math::LogOp::create(b, room));
+  Value centre = evaluate(w, 2.5,
+                          {2.81022636e-08, 3.43273939e-07, -3.5233877e-06,
+                           -4.39150654e-06, 0.00021858087, -0.00125372503,
+                           -0.00417768164, 0.246640727, 1.50140941});
+  Value tail = evaluate(math::SqrtOp::create(b, w), 3,
+                        {-0.000200214257, 0.000100950558, 0.00134934322,
+                         -0.00367342844, 0.00573950773, -0.0076224613,
+                         0.00943887047, 1.00167406, 2.83297682});
+  Value factor = choose(arith::CmpFPredicate::OLT, w, 5, centre, tail);
+  return MulFOp::create(b, x,
+                        choose(arith::CmpFPredicate::OEQ, room, 0, w, factor));
+}
+
+/// The functions that bend at some point, and take their settings as constants.
+static Value buildBend(ImplicitLocOpBuilder &b, TorchOp op, Value x) {
+  if (op.getNumOperands() != 1)
+    return {};
+  auto get = [&](unsigned position, double absent) {
+    return buildLike(b, x, getNumber(op, position).value_or(absent));
+  };
+  auto times = [&](Value value, unsigned position, double absent = 1) -> Value {
+    return MulFOp::create(b, value, get(position, absent));
+  };
+  auto choose = [&](Value value, Value limit, Value above,
+                    Value below) -> Value {
+    return arith::SelectOp::create(
+        b, arith::CmpFOp::create(b, arith::CmpFPredicate::OGT, value, limit),
+        above, below);
+  };
+  Value zero = buildLike(b, x, 0);
+  if (op.getMeaning() == Meaning::LeakyRelu)
+    return choose(x, zero, x, times(x, 1, 0.01));
+  if (op.getMeaning() == Meaning::Elu)
+    return times(
+        choose(x, zero, x, times(math::ExpM1Op::create(b, times(x, 3)), 1)), 2);
+  if (op.getMeaning() == Meaning::Hardtanh) {
+    Value raised = arith::MaximumFOp::create(b, x, get(1, -1));
+    return arith::MinimumFOp::create(b, raised, get(2, 1));
+  }
+  Value scaled = times(x, 1),
+        soft = math::Log1pOp::create(b, math::ExpOp::create(b, scaled));
+  soft = DivFOp::create(b, soft, get(1, 1));
+  return choose(scaled, get(2, 20), x, soft);
 }
 
 Value husk::buildFormula(ImplicitLocOpBuilder &b, TorchOp op,
@@ -177,12 +245,36 @@ Value husk::buildFormula(ImplicitLocOpBuilder &b, TorchOp op,
   }
   case Neg:
     return NegFOp::create(b, x);
-  case Addcmul: {
+  case Addcmul:
+  case Addcdiv: {
     Value factor = getArgument(1);
     if (op.getArgument(3))
       factor = MulFOp::create(b, getArgument(3), factor);
-    return AddFOp::create(b, x, MulFOp::create(b, factor, getArgument(2)));
+    Value other = getArgument(2);
+    return AddFOp::create(b, x,
+                          meaning == Addcmul
+                              ? Value(MulFOp::create(b, factor, other))
+                              : DivFOp::create(b, factor, other));
   }
+  case Log10: {
+    Value natural = math::LogOp::create(b, x);
+    return MulFOp::create(b, natural, buildLike(b, x, std::numbers::log10e));
+  }
+  case Logit:
+    return op.getArgument(1)
+               ? Value()
+               : math::LogOp::create(
+                     b, DivFOp::create(
+                            b, x, SubFOp::create(b, buildLike(b, x, 1), x)));
+  case Erfinv:
+    return getElementTypeOrSelf(x).isF32() ? buildInverseErf(b, x) : Value();
+  case Frac:
+    return SubFOp::create(b, x, math::TruncOp::create(b, x));
+  case Softplus:
+  case Elu:
+  case LeakyRelu:
+  case Hardtanh:
+    return buildBend(b, op, x);
   case Lerp: {
     Value distance = SubFOp::create(b, getArgument(1), x);
     return AddFOp::create(b, x, MulFOp::create(b, getArgument(2), distance));

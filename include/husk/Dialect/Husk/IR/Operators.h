@@ -14,10 +14,11 @@ enum class Meaning : uint8_t {
   Unknown,
   // Each element from the same elements of the operands, with broadcasting.
   // From `Exp` to `Gelu`, and in `Pow`, implementations differ in the last bits.
-  Add, Sub, Rsub, Mul, Div, Addcmul, Lerp, Ldexp, Pow, Neg, Abs, Sign, CopySign,
-  Sqrt, Rsqrt, Reciprocal, Exp, Exp2, Expm1, Log, Log2, Log1p, Sin, Cos, Tan,
-  Asin, Atan, Sinh, Cosh, Tanh, Asinh, Atanh, Erf, Sigmoid, Silu, Gelu, Relu,
-  Round, Ceil, Trunc, Floor, Minimum, Maximum, Clamp, ClampAbove, Where,
+  Add, Sub, Rsub, Mul, Div, Addcmul, Addcdiv, Lerp, Ldexp, Pow, Neg, Abs, Sign,
+  CopySign, Sqrt, Rsqrt, Reciprocal, Exp, Exp2, Expm1, Log, Log2, Log10, Log1p,
+  Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh, Tanh, Asinh, Atanh, Erf, Erfc,
+  Erfinv, Logit, Sigmoid, Softplus, Elu, Silu, Gelu, Relu, LeakyRelu, Hardtanh,
+  Round, Ceil, Trunc, Frac, Floor, Minimum, Maximum, Clamp, ClampAbove, Where,
   MaskedFill, Equal, Unequal, Less, AtMost, Greater, AtLeast, And, Or, Xor, Not,
   LogicalAnd, LogicalOr, LogicalXor, LogicalNot, ShiftLeft, ShiftRight,
   FloorDivide, Remainder, Convert, Assign, Bitcast,

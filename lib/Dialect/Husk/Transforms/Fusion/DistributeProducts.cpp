@@ -301,7 +301,9 @@ struct DistributeProductsPass final
       return;
     spellOutOperators(function);
     // Each rewrite may show another to the next round.
-    while (rewriteProducts(function))
+    constexpr int kMaxRounds = 4;
+    for (int round = 0; round < kMaxRounds && rewriteProducts(function);
+         ++round)
       ;
   }
 
@@ -329,8 +331,11 @@ struct DistributeProductsPass final
       bool mayChange = product && !product->weight.obstacle &&
                        !product->weight.isOpaque && !product->weight.isSparse &&
                        op.getSchema() != aten::IntMm;
-      if (mayChange && (separateProducts(*product, provenance) ||
-                        (hasPatches && separatePatches(*product, provenance))))
+      // A product of two parts of a weight is a step of a later product's.
+      Origin input = mayChange ? provenance.get(product->input) : Origin();
+      if (product && (input.varies || input.usesCallArgument) &&
+          (separateProducts(*product, provenance) ||
+           (hasPatches && separatePatches(*product, provenance))))
         replaced.push_back(op);
     }
     for (TorchOp op : replaced)
