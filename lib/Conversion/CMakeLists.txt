@@ -7,6 +7,7 @@ add_husk_library(HuskConversionCommon
   Common/Functions.cpp
   Common/Lowering.cpp
   Common/MapGenerator.cpp
+  Common/Subscripts.cpp
   LINK HuskAnalysis)
 
 add_husk_library(HuskToCPU

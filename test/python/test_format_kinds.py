@@ -116,6 +116,31 @@ def test_a_decoded_weight_is_read_anew_and_checked(x):
         fast(x)
 
 
+MOVES = {
+    "flip": lambda w: w.flip(0, 1),
+    "roll": lambda w: w.roll((3, -40), (0, 1)),
+    "pad": lambda w: F.pad(w[2:, 5:-8], (9, 4, 0, 2), value=0.5),
+    "unfold": lambda w: w.unfold(1, 8, 4).flatten(1)[:, :256],
+    "tiles": lambda w: w.view(4, 8, 16, 16).permute(2, 0, 3, 1).reshape(32, 256),
+    "parts": lambda w: torch.cat([w[:, 200:], w[:, :100].repeat(1, 2)], 1),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_views_of_a_decoded_weight(name):
+    layer = linear(torch.randint(256, (32, 128), dtype=torch.uint8))
+    layer.scale = nn.Buffer(torch.rand(32, 8, 1))
+
+    def product(x, layer):
+        codes = torch.stack([layer.weight & 15, layer.weight >> 4], -1).view(32, 8, 32)
+        return F.linear(x, MOVES[name]((codes * layer.scale).sin().flatten(1)))
+
+    for x in (torch.randn(1, 256), torch.randn(7, 256)):
+        program = husk.export(product, (x, layer))
+        assert_close(program(x, layer), product(x, layer))
+        assert "decoded" in program.report().fused[0].format
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("is_rowwise", [False, True])
 def test_scaled_mm(dtype, is_rowwise):

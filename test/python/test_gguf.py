@@ -131,6 +131,20 @@ def test_a_model_can_be_cast_copied_and_saved(tmp_path):
     assert_close(other(IDS).logits, dense(IDS).logits)
     with pytest.raises(NotImplementedError, match="is packed"):
         other.lm_head.weight.mul_(2)
+    with pytest.raises(NotImplementedError, match="is packed"):
+        other.lm_head.weight.data = dense.lm_head.weight * 2
+    other.lm_head.weight.data = other.model.embed_tokens.weight.data
+    assert other.lm_head.weight.dequantize().equal(dense.model.embed_tokens.weight)
+
+
+def test_inference_mode(tmp_path):
+    dense = write_model(tmp_path / "m.gguf", "qwen3")
+    before = husk.from_pretrained(tmp_path / "m.gguf")
+    with torch.inference_mode():
+        assert before.lm_head.weight.t().dequantize().equal(dense.lm_head.weight.T)
+        for model in (before, husk.from_pretrained(tmp_path / "m.gguf")):
+            assert error_in_norm(husk.jit(model)(IDS).logits, dense(IDS).logits) < 1e-3
+            assert not husk.explain(model, IDS).unfused
 
 
 def test_words_are_cut_by_the_pattern_that_the_file_names():

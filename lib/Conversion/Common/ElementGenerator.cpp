@@ -3,6 +3,7 @@
 
 #include "Common/ElementGenerator.h"
 #include "Common/Functions.h"
+#include "Common/Subscripts.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -17,41 +18,17 @@ using namespace husk;
 
 namespace {
 
-/// An index in each lane: `base + steps + spread`. What is known of the lanes
-/// at compile time stays in `steps`, and decides how they can be loaded.
-struct Subscript {
-  bool isUniform() const { return !spread && llvm::all_equal(steps); }
-
-  /// A scalar that is a multiple of `multiple`, which is 0 if it is zero.
-  Expr base;
-  int64_t multiple = 0;
-  SmallVector<int64_t, 16> steps;
-  /// Null, or a vector that is less than `end` unless that is 0.
-  Expr spread = {};
-  int64_t end = 1;
-};
-
 /// Computes one piece. A value that is the same in all lanes has only one.
-class PieceGenerator {
+class PieceGenerator : public SubscriptBuilder {
 public:
   PieceGenerator(ExprBuilder &b, DecodeOp op, ElementTarget &target,
                  int64_t width)
-      : b(b), op(op), target(target), width(width) {}
+      : SubscriptBuilder(b, width), op(op), target(target) {}
 
   Expr evaluate(Value scalar);
   Expr fill(Expr lanes) {
     return countLanes(lanes) == width ? lanes : b.splat(lanes[0], width);
   }
-  Subscript makeUniform(Expr base, int64_t multiple = 1) const {
-    return {base, multiple, SmallVector<int64_t, 16>(width)};
-  }
-  Subscript makeSpread(Expr lanes, int64_t end) {
-    Subscript own = makeUniform(integer(0), 0);
-    own.spread = lanes;
-    own.end = end;
-    return own;
-  }
-  Expr toLanes(const Subscript &subscript);
 
   DenseMap<Value, Subscript> subscripts;
   /// Null, or the lanes in which a position is out of range.
@@ -61,31 +38,25 @@ private:
   static int64_t countLanes(Value lanes) {
     return cast<VectorType>(lanes.getType()).getNumElements();
   }
-  Expr integer(int64_t value) {
-    return b.constant(b.getI32Type(), static_cast<double>(value));
-  }
-  Expr toVector(ArrayRef<int64_t> values) {
-    return b.emit<arith::ConstantOp>(cast<TypedAttr>(
-        b.getI32VectorAttr(llvm::to_vector_of<int32_t>(values))));
-  }
 
   Subscript locate(Value index);
-  Subscript add(Subscript lhs, const Subscript &rhs);
-  Subscript multiply(Subscript own, int64_t factor);
-  Subscript divide(Subscript own, int64_t divisor, bool givesRest);
   Subscript check(PositionOp position);
 
   Expr load(tensor::ExtractOp extract);
   Expr loadWindow(unsigned tensor, Type element, const Subscript &at);
   Expr choose(arith::SelectOp select);
   Expr computeFunction(Operation *inner, const Exprs &operands);
+  Expr narrowWords(Expr own, Type element);
+  Expr computeInWords(Operation *inner, const Exprs &operands);
   Expr compute(Operation *inner);
 
-  ExprBuilder &b;
   DecodeOp op;
   ElementTarget &target;
-  int64_t width, numBranches = 0;
+  int64_t numBranches = 0;
   DenseMap<Value, Expr> known;
+  /// For a part of a word: the same number in 32 bits. LLVM would pack such
+  /// parts into a narrow register, only to spread them out again.
+  DenseMap<Value, Expr> words;
 };
 
 } // namespace
@@ -98,64 +69,6 @@ static Type getStoredType(Type type) {
   return isNarrowFloat(type)
              ? IntegerType::get(type.getContext(), type.getIntOrFloatBitWidth())
              : type;
-}
-
-Expr PieceGenerator::toLanes(const Subscript &subscript) {
-  if (subscript.isUniform())
-    return b.splat(subscript.base + subscript.steps[0], 1);
-  Expr lanes = b.splat(subscript.base, width) + toVector(subscript.steps);
-  return subscript.spread ? lanes + subscript.spread : lanes;
-}
-
-Subscript PieceGenerator::add(Subscript lhs, const Subscript &rhs) {
-  lhs.base = lhs.base + rhs.base;
-  lhs.multiple = std::gcd(lhs.multiple, rhs.multiple);
-  for (auto [own, other] : llvm::zip(lhs.steps, rhs.steps))
-    own += other;
-  if (rhs.spread)
-    lhs.spread = lhs.spread ? lhs.spread + rhs.spread : rhs.spread;
-  lhs.end = lhs.end && rhs.end ? lhs.end + rhs.end - 1 : 0;
-  return lhs;
-}
-
-Subscript PieceGenerator::multiply(Subscript own, int64_t factor) {
-  own.base = own.base * factor;
-  own.multiple *= std::abs(factor);
-  for (int64_t &step : own.steps)
-    step *= factor;
-  if (own.spread) {
-    own.spread = own.spread * factor;
-    own.end = own.end && factor >= 0 ? (own.end - 1) * factor + 1 : 0;
-  }
-  return own;
-}
-
-Subscript PieceGenerator::divide(Subscript own, int64_t divisor,
-                                 bool givesRest) {
-  auto apply = [&](Expr value) {
-    Expr by = value.like(static_cast<double>(divisor));
-    return givesRest ? b.emit<arith::RemUIOp>(value, by)
-                     : b.emit<arith::DivUIOp>(value, by);
-  };
-  int64_t unit = std::gcd(own.multiple, divisor);
-  auto units = llvm::map_to_vector(own.steps, [&](int64_t step) {
-    return llvm::divideFloorSigned(step, unit);
-  });
-  if (own.spread || (unit != divisor && !llvm::all_equal(units)))
-    return makeSpread(apply(toLanes(own)), 0);
-
-  // Either the base is a multiple of the divisor, or no lane gets as far as the
-  // next one.
-  int64_t shared = *llvm::min_element(units);
-  bool isExact = unit == divisor && (givesRest || own.multiple == 0);
-  Subscript result =
-      isExact ? makeUniform(integer(0), 0)
-      : unit == divisor
-          ? makeUniform(own.base / divisor, own.multiple / divisor)
-          : makeUniform(apply(own.base + shared * unit), givesRest ? unit : 1);
-  for (auto [step, given, count] : llvm::zip(result.steps, own.steps, units))
-    step = givesRest ? given - count * unit : unit == divisor ? count : 0;
-  return result;
 }
 
 Subscript PieceGenerator::check(PositionOp position) {
@@ -222,6 +135,11 @@ Expr PieceGenerator::loadWindow(unsigned tensor, Type element,
     return {};
   Expr window = target.load(tensor, element, at.base + first, count,
                             std::gcd(at.multiple, first));
+  if (hasWords && pitch * bits == 32 && element.isInteger())
+    return narrowWords(
+        window.bitcast(b.getI32Type()).shiftDown((least - first) * bits) &
+            ((1 << bits) - 1),
+        element);
   if (hasWords)
     return window.bitcast(b.getIntegerType(pitch * bits))
         .shiftDown((least - first) * bits)
@@ -311,6 +229,29 @@ Expr PieceGenerator::computeFunction(Operation *inner, const Exprs &operands) {
       .Default(Expr());
 }
 
+Expr PieceGenerator::narrowWords(Expr own, Type element) {
+  Expr parts = own.convert(element);
+  words[parts] = own;
+  return parts;
+}
+
+/// Null unless the first operand is a part of a word, and `inner` needs no
+/// sign.
+Expr PieceGenerator::computeInWords(Operation *inner, const Exprs &operands) {
+  using namespace arith;
+  Expr first = words.lookup(operands[0]);
+  Type wanted = inner->getResult(0).getType();
+  if (first &&
+      (isa<ExtUIOp>(inner) || (isa<UIToFPOp>(inner) && wanted.isF32())))
+    return first.convert(wanted);
+  if (!first || !isa<AndIOp, OrIOp, XOrIOp, ShRUIOp>(inner))
+    return {};
+  Value second = b.createOrFold<ExtUIOp>(first.getType(), operands[1]);
+  Operation *own = b.create(b.getLoc(), inner->getName().getIdentifier(),
+                            {first, second}, first.getType());
+  return narrowWords(b.wrap(own->getResult(0)), wanted);
+}
+
 Expr PieceGenerator::compute(Operation *inner) {
   bool movesBits = isa<arith::SelectOp, arith::BitcastOp>(inner);
   Exprs operands;
@@ -326,6 +267,8 @@ Expr PieceGenerator::compute(Operation *inner) {
     llvm::transform(operands, operands.begin(),
                     [&](Expr own) { return fill(own); });
 
+  if (Expr result = computeInWords(inner, operands))
+    return result;
   Type wanted = inner->getResult(0).getType();
   bool rounds = isNarrowFloat(wanted) && !movesBits;
   Type element = rounds ? b.getF32Type() : getStoredType(wanted);

@@ -8,9 +8,6 @@ using namespace mlir;
 using namespace husk;
 
 static constexpr int64_t kStepColumns = PackedLayout::kStepColumns;
-/// How far ahead of its reads a single row prefetches each panel, in bytes. A
-/// core reads only as fast as it has bytes on their way.
-static constexpr int64_t kPrefetchDistance = 4096;
 
 static Type getElementType(Builder &b, Operand operand) {
   if (operand == Operand::Floats)

@@ -4,6 +4,7 @@
 #include "ElementReader.h"
 #include "Kernels.h"
 
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/PatternMatch.h"
@@ -36,6 +37,7 @@ ElementReader::ElementReader(ModuleOp module, StringRef name,
       b(module, name, spec.unit, scalars, listBuffers(spec, inputs, names)) {}
 
 Exprs ElementReader::readChunk(Expr first, Expr other) {
+  prefetched.clear();
   return generateChunk(b, spec.op, *this, spec.sweep,
                        first.convert(b.getI32Type()),
                        other.convert(b.getI32Type()));
@@ -48,8 +50,16 @@ Expr ElementReader::view(unsigned tensor, Type element) {
 
 Expr ElementReader::load(unsigned tensor, Type element, Expr start,
                          int64_t count, int64_t) {
-  return b.load(view(tensor, element),
-                b.emit<arith::IndexCastUIOp>(b.getIndexType(), start), count);
+  Expr elements = view(tensor, element),
+       first = b.emit<arith::IndexCastUIOp>(b.getIndexType(), start);
+  // Whole registers of narrow codes are a stream from memory.
+  int64_t bytes = element.getIntOrFloatBitWidth() / 8;
+  if (spec.sweep.axis == 1 && bytes < 4 &&
+      count * bytes >= 4 * spec.unit.lanes && prefetched.insert(tensor).second)
+    memref::PrefetchOp::create(
+        b, elements, ValueRange{first + kPrefetchDistance / bytes},
+        /*isWrite=*/false, /*localityHint=*/3, /*isDataCache=*/true);
+  return b.load(elements, first, count);
 }
 
 /// The words of `table`, which are a few registers, that `positions` number.
@@ -105,17 +115,22 @@ void ElementReader::refuseIf(Expr truths) {
 /// About the instructions that `op` becomes.
 static int64_t estimateWork(Operation *op, int64_t lanes) {
   if (op->getNumResults() != 1 || op->hasTrait<OpTrait::ConstantLike>() ||
-      isa<vector::BitCastOp, arith::IndexCastUIOp>(op))
+      isa<vector::BitCastOp, arith::IndexCastUIOp, arith::TruncIOp>(op))
     return 0;
   auto type = dyn_cast<VectorType>(op->getResult(0).getType());
   if (!type || type.getNumElements() == 1)
     return 1;
   if (isa<vector::GatherOp, arith::DivUIOp, arith::RemUIOp>(op))
     return 6 * type.getNumElements();
-  // A register of scalars is little work beside a register of lanes.
-  int64_t registers = ceilDiv(
-      type.getNumElements() * type.getElementTypeBitWidth(), 32 * lanes);
-  return isa<vector::LoadOp, vector::ShuffleOp>(op) ? 4 * registers : 2;
+  int64_t bits = type.getNumElements() * type.getElementTypeBitWidth();
+  // What fills only a part of a register must be spread over its lanes. A
+  // register of scalars is little work beside a register of lanes.
+  if (isa<vector::LoadOp>(op) && type.getNumElements() >= lanes &&
+      bits < 32 * lanes)
+    return 16;
+  return isa<vector::LoadOp, vector::ShuffleOp>(op)
+             ? 4 * ceilDiv(bits, 32 * lanes)
+             : 2;
 }
 
 /// For each element.

@@ -55,6 +55,8 @@ private:
 
   const DecodingSpec &spec;
   llvm::SmallVector<std::string> names;
+  /// The tensors that the current chunk has asked for.
+  llvm::SmallDenseSet<unsigned> prefetched;
 
 public:
   KernelBuilder b;

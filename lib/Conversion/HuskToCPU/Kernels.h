@@ -10,6 +10,10 @@
 
 namespace husk {
 
+/// How far ahead of its reads a single row prefetches a weight, in bytes. A
+/// core reads only as fast as it has bytes on their way.
+inline constexpr int64_t kPrefetchDistance = 4096;
+
 /// The form in which weights and activations meet. Its number is how many
 /// columns share a 32-bit lane.
 enum class Operand : uint8_t { Floats = 1, Words = 2, Bytes = 4 };

@@ -1,7 +1,8 @@
 """What all formats share: they stay packed when they are moved, cast, copied or transposed."""
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -38,7 +39,10 @@ class PackedTensor(Tensor):
             strides[dim - 1] = strides[dim] * sizes[dim]
         if is_transposed:
             sizes, strides = _swap(sizes), _swap(strides)
-        return Tensor._make_wrapper_subclass(cls, sizes, strides, dtype=dtype, device=device)
+        # PyTorch refuses an inference tensor as a view of an ordinary one.
+        is_inferring = torch.is_inference_mode_enabled()
+        with torch.inference_mode(False) if is_inferring else contextlib.nullcontext():
+            return Tensor._make_wrapper_subclass(cls, sizes, strides, dtype=dtype, device=device)
 
     def __init__(
         self, shape: Sequence[int], dtype: torch.dtype, is_transposed: bool = False, **fields: Any
@@ -55,6 +59,25 @@ class PackedTensor(Tensor):
         shape = self._get_stored_shape()
         weight = self.decode(shape).reshape(shape).to(self.dtype)
         return weight.transpose(-1, -2) if self._is_transposed else weight
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """PyTorch would take over the sizes of `other`, and leave the weight as it is."""
+        if type(other) is not type(self):
+            raise self._refuse("an assignment to its data")
+        cast(Any, Tensor.data).__set__(self, other)
+        for name in (*other._names, "_names", "_is_transposed"):
+            setattr(self, name, getattr(other, name))
+
+    def _refuse(self, write: object) -> Exception:
+        return NotImplementedError(
+            f"a {type(self).__name__} is packed, and {write} can't change it; "
+            "replace it by a Parameter of what its dequantize() gives"
+        )
 
     def _decode_rows(self, rows: slice | Tensor) -> Tensor | None:
         """Those of a matrix, if the format can leave out the others."""
@@ -86,10 +109,7 @@ class PackedTensor(Tensor):
             return result
         written = kwargs.get("out") if func._schema.is_mutable and "out" in kwargs else args[0]
         if func._schema.is_mutable and isinstance(written, PackedTensor):
-            raise NotImplementedError(
-                f"a {type(written).__name__} is packed, and {func} can't write to it; "
-                "replace it by what its dequantize() gives"
-            )
+            raise written._refuse(func)
         args, kwargs = tree_map_only(PackedTensor, PackedTensor.dequantize, (args, kwargs))
         return func(*args, **kwargs)
 

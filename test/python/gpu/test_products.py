@@ -9,6 +9,7 @@ import husk
 from cuda_formats import BF16, F16, F32, FP4, LAYOUTS, Coded, tile_packed
 from device import DEVICE, IS_REAL, export, make, needs_gpu, randint, randn
 from format_trials import check_gradient, check_products
+from gguf_files import make_blocks
 from libraries import LIBRARIES, quantized
 from random_formats import RandomFormat
 from random_kinds import KINDS, RandomKind
@@ -80,6 +81,16 @@ def test_random_kinds(seed):
         check_products(model, DEVICE)
         if seed < len(KINDS):
             check_gradient(model, DEVICE)
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "IQ2_XS", "IQ3_S", "MXFP4"])
+def test_two_levels_and_books(kind):
+    blocks = torch.from_numpy(make_blocks(kind, 136, 1024))
+    layer = linear(husk.formats.GGUFTensor.from_blocks(blocks, kind, BF16)).to(DEVICE)
+    program = export(layer, 1024, BF16)
+    for rows in ROWS:
+        x = randn(rows, 1024, dtype=BF16)
+        assert_accurate(program(x), layer, x)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
