@@ -73,7 +73,7 @@ Value ElementFinder::throughView(TorchOp op, Value result, Indices at) {
     Index within = at.pop_back_val();
     at[dim] = at[dim] * getInteger(op, 3).value_or(1) + within;
   } else if (isOneOf(op, {aten::Flip})) {
-    for (int64_t own : llvm::map_range(getIntegers(op, 1), toDim))
+    for (int64_t own : llvm::map_to_vector(getIntegers(op, 1), toDim))
       at[own] = at[own] * -1 + (shape[own] - 1);
   } else if (isOneOf(op, {aten::Roll}) && !getIntegers(op, 2).empty()) {
     for (auto [shift, own] : llvm::zip(getIntegers(op, 1), getIntegers(op, 2)))
