@@ -24,7 +24,9 @@ def showing_progress(activity: str) -> Iterator[None]:
 
     ticker = threading.Thread(target=tick, daemon=True)
     layout = "{desc}: {elapsed}"
-    with tqdm(desc=activity, bar_format=layout, delay=DELAY, miniters=0, leave=False) as clock:
+    with tqdm(
+        desc=activity, bar_format=layout, delay=DELAY, miniters=0, mininterval=0, leave=False
+    ) as clock:
         try:
             ticker.start()
             yield
