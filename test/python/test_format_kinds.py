@@ -175,6 +175,16 @@ def test_quantizing_gives_eagers_codes(dtype, place):
     assert not program.report().library_ops
 
 
+def test_a_fused_clamp_keeps_zeros_and_nans():
+    def invert(x):
+        return 1 / (x * 2).clamp(0, 1).round()
+
+    x = torch.tensor([-0.0, 0.0, -3, 0.1, 0.25, 7, torch.nan, torch.inf]).repeat(2, 4)
+    program = husk.export(invert, (x,))
+    torch.testing.assert_close(program(x), invert(x), equal_nan=True)
+    assert not program.report().library_ops
+
+
 def test_torchaos_activations_are_quantized_by_kernels():
     model = quantized(configured(ao.Int8DynamicActivationInt8WeightConfig()), torch.float32)
     report = husk.explain(model, torch.randn(3, 256))

@@ -89,8 +89,8 @@ func.func @main(%x: !husk.tensor<4x8xf32>) -> !husk.tensor<4x512xf32> {
 // CHECK-LABEL: @quantization
 // CHECK: husk.map
 // CHECK: math.roundeven
-// CHECK: arith.maximumf
-// CHECK: arith.minimumf
+// CHECK: arith.cmpf olt
+// CHECK: arith.cmpf ogt
 // CHECK: arith.fptosi {{.*}} to vector<64xi8>
 // CHECK: husk.op "aten::_to_copy"
 func.func @quantization(%x: !x) -> (!q, !q) {

@@ -61,12 +61,7 @@ struct RowBuilder {
     return widen(tensor ? getFloats(tensor)
                         : constant(getNumber(op, position).value_or(0)));
   }
-  /// `Op` of `row` and the argument at `position`, if that is given.
-  template <typename Op>
-  Value bound(Value row, unsigned position) {
-    return op.getArgument(position) ? Op::create(b, row, getArgument(position))
-                                    : row;
-  }
+  Value bound(Value row, unsigned position, bool isUpper);
   Value concatenate();
   Value buildSoftmax(Value x);
   Value buildLayerNorm(Value x);
@@ -78,6 +73,22 @@ struct RowBuilder {
 };
 
 } // namespace
+
+/// By the argument at `position`, if that is given.
+Value RowBuilder::bound(Value row, unsigned position, bool isUpper) {
+  using enum arith::CmpFPredicate;
+  if (!op.getArgument(position))
+    return row;
+  Value limit = getArgument(position);
+  // A clamp to a number keeps the sign of a zero.
+  if (std::optional<double> number = getNumber(op, position);
+      number && !std::isnan(*number))
+    return arith::SelectOp::create(
+        b, arith::CmpFOp::create(b, isUpper ? OGT : OLT, row, limit), limit,
+        row);
+  return isUpper ? Value(arith::MinimumFOp::create(b, row, limit))
+                 : arith::MaximumFOp::create(b, row, limit);
+}
 
 Value RowBuilder::concatenate() {
   if (op.getNumOperands() == 1)
@@ -133,13 +144,12 @@ Value RowBuilder::build() {
     return arith::NegFOp::create(b, reduce(CombiningKind::MAXIMUMF, negated));
   }
   case Meaning::Maximum:
-    return bound<arith::MaximumFOp>(getArgument(0), 1);
   case Meaning::Minimum:
   case Meaning::ClampAbove:
-    return bound<arith::MinimumFOp>(getArgument(0), 1);
+    return bound(getArgument(0), 1, op.getMeaning() != Meaning::Maximum);
   case Meaning::Clamp:
-    return bound<arith::MinimumFOp>(bound<arith::MaximumFOp>(getArgument(0), 1),
-                                    2);
+    return bound(bound(getArgument(0), 1, /*isUpper=*/false), 2,
+                 /*isUpper=*/true);
   case Meaning::Zeros:
     return constant(0);
   default:
