@@ -1,5 +1,5 @@
-// Generates the kernel that multiplies by a list of the weights that are not
-// zero. SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+// Generates the kernel that multiplies by a list of nonzero weights.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Kernels.h"
 

@@ -100,19 +100,9 @@ static Value convertTake(Call &call) {
 
 /// Plain sums of rows.
 static Value convertBags(Call &call) {
-  enum Argument : uint8_t {
-    Table,
-    Numbers,
-    Offsets,
-    Mode = 4,
-    Weights = 6,
-    HasEnd,
-    Padding
-  };
+  enum Argument : uint8_t { Table, Numbers, Offsets };
   LinalgBuilder &b = call.b;
-  if (getNumber(call.op, Mode, 0) != 0 || call.op.getArgument(Weights) ||
-      getNumber(call.op, HasEnd, 0) != 0 ||
-      getNumber(call.op, Padding, -1) != -1)
+  if (!sumsRowsPlainly(call.op))
     return {};
   Type result = call.getElement(Table), type = getComputeType(result);
   Value rows = buildLookup(b, call.getTensorAs(Table, type), 0,

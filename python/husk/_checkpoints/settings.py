@@ -97,7 +97,6 @@ def divide_up(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def find_layers(tensors: dict[str, torch.Tensor], *marks: str) -> list[Layer]:
-    """Those with a tensor whose name ends in one of `marks`."""
-    prefixes = (name.removesuffix(m) for name in tensors for m in marks if name.endswith(m))
-    return [Layer(tensors, prefix) for prefix in dict.fromkeys(prefixes)]
+def find_layers(tensors: dict[str, torch.Tensor], mark: str) -> list[Layer]:
+    """Those with a tensor whose name ends in `mark`."""
+    return [Layer(tensors, name.removesuffix(mark)) for name in tensors if name.endswith(mark)]

@@ -323,6 +323,12 @@ Value Element::build() {
   }
 }
 
+bool husk::sumsRowsPlainly(TorchOp op) {
+  enum Argument : uint8_t { Mode = 4, Weights = 6, HasEnd, Padding };
+  return getNumber(op, Mode, 0) == 0 && !op.getArgument(Weights) &&
+         getNumber(op, HasEnd, 0) == 0 && getNumber(op, Padding, -1) == -1;
+}
+
 Value husk::buildElement(ImplicitLocOpBuilder &b, TorchOp op,
                          function_ref<Value(Value)> getOperand) {
   return Element{b, op, getOperand}.build();

@@ -33,6 +33,9 @@ mlir::Value convertElement(mlir::ImplicitLocOpBuilder &b, mlir::Value element,
 bool dividesWholly(TorchOp op);
 /// Whether it gives the quotient that is rounded down.
 bool roundsDown(TorchOp op);
+/// Whether `op`, an `embedding_bag`, sums the rows from each offset to the
+/// next, without weights or a row that is left out.
+bool sumsRowsPlainly(TorchOp op);
 
 /// What `op` computes from `Meaning::Add` to `Meaning::Bitcast`, the last
 /// between types of one width. Null for arguments that it does not know.

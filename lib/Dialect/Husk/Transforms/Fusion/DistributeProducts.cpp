@@ -180,7 +180,7 @@ bool Distributor::hasProduct(const Matrix &matrix) {
   return known[key] = result;
 }
 
-/// `schema` in f32, where `other` broadcasts to `rows`.
+/// `schema` in f32, where the tensors among `others` broadcast to `rows`.
 static TensorValue combine(TorchBuilder &builder, StringRef schema,
                            TensorValue rows, ArrayRef<OpFoldResult> others) {
   SmallVector<OpFoldResult> arguments = {
@@ -302,9 +302,9 @@ struct DistributeProductsPass final
     spellOutOperators(function);
     // Each rewrite may show another to the next round.
     constexpr int kMaxRounds = 4;
-    for (int round = 0; round < kMaxRounds && rewriteProducts(function);
-         ++round)
-      ;
+    for (int round = 0; round < kMaxRounds; ++round)
+      if (!rewriteProducts(function))
+        break;
   }
 
   static void spellOutOperators(func::FuncOp function) {
@@ -328,14 +328,15 @@ struct DistributeProductsPass final
     // Going backwards, no rewrite meets the ops of an earlier one.
     for (TorchOp op : llvm::reverse(ops)) {
       std::optional<Product> product = Product::match(op, provenance);
-      bool mayChange = product && !product->weight.obstacle &&
-                       !product->weight.isOpaque && !product->weight.isSparse &&
-                       op.getSchema() != aten::IntMm;
+      if (!product || product->weight.obstacle || product->weight.isOpaque ||
+          product->weight.isSparse || op.getSchema() == aten::IntMm)
+        continue;
       // A product of two parts of a weight is a step of a later product's.
-      Origin input = mayChange ? provenance.get(product->input) : Origin();
-      if (product && (input.varies || input.usesCallArgument) &&
-          (separateProducts(*product, provenance) ||
-           (hasPatches && separatePatches(*product, provenance))))
+      Origin input = provenance.get(product->input);
+      if (!input.varies && !input.usesCallArgument)
+        continue;
+      if (separateProducts(*product, provenance) ||
+          (hasPatches && separatePatches(*product, provenance)))
         replaced.push_back(op);
     }
     for (TorchOp op : replaced)

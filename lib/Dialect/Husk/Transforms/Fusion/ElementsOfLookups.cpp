@@ -101,15 +101,7 @@ Value ElementFinder::throughLookup(TorchOp op, Indices at) {
 /// Sums of equally many rows, as `embedding_bag` makes them for a matrix of
 /// indices.
 Value ElementFinder::throughBag(TorchOp op, const Indices &at) {
-  enum Argument : uint8_t {
-    Table,
-    Numbers,
-    Offsets,
-    Mode = 4,
-    Weights = 6,
-    HasEnd,
-    Padding
-  };
+  enum Argument : uint8_t { Table, Numbers, Offsets };
   Value table = op.getTensor(Table), numbers = op.getTensor(Numbers);
   int64_t bags = getShape(op.getResult(0))[0],
           count = getNumElements(numbers) / bags;
@@ -117,8 +109,7 @@ Value ElementFinder::throughBag(TorchOp op, const Indices &at) {
   if (!offsets || offsets.getSchema() != "aten::arange.start_step" ||
       getInteger(offsets, 0) != 0 || getInteger(offsets, 2, 1) != count ||
       getShape(numbers) != ArrayRef(bags * count) || count > kMaxTerms ||
-      getInteger(op, Mode, 0) != 0 || op.getArgument(Weights) ||
-      getNumber(op, HasEnd, 0) != 0 || getInteger(op, Padding, -1) != -1)
+      !sumsRowsPlainly(op))
     return {};
   Type result = getElementType(table), type = getComputeType(result);
   Value sum;

@@ -32,8 +32,7 @@ struct Speller {
 
   TensorValue makeTable(unsigned position);
   TensorValue lookUp(TensorValue table, TensorValue codes);
-  /// The nibbles of rows of `width` bytes: a row's high ones and then its low
-  /// ones, or the other way round.
+  /// `splitRows` of the memory of `packed`, in rows of `width` bytes.
   TensorValue splitBytes(TensorValue packed, int64_t width, bool isHighFirst);
   /// `values` in `shape`, each `block` of them times its own of `scales`.
   TensorValue scale(TensorValue values, TensorValue scales, int64_t block,
@@ -85,6 +84,21 @@ TensorValue Speller::lookUp(TensorValue table, TensorValue codes) {
                       result.getDense(count, table.getType().getElementType()));
 }
 
+TensorValue husk::splitRows(TorchBuilder &builder, TensorValue bytes,
+                            bool isHighFirst) {
+  husk::TensorType type = bytes.getType();
+  int64_t rows = type.getShape()[0], width = type.getShape()[1];
+  husk::TensorType half = type.getDense({rows, width}, type.getElementType());
+  Value low = builder.call(aten::BitwiseAnd,
+                           {bytes, builder.getI64IntegerAttr(15)}, half);
+  Value high = builder.call(aten::RightShift,
+                            {bytes, builder.getI64IntegerAttr(4)}, half);
+  return builder.callWithList(
+      aten::Cat, {isHighFirst ? high : low, isHighFirst ? low : high},
+      builder.getI64IntegerAttr(1),
+      type.getDense({rows, 2 * width}, type.getElementType()));
+}
+
 TensorValue Speller::splitBytes(TensorValue packed, int64_t width,
                                 bool isHighFirst) {
   Type byte = builder.getIntegerType(8, /*isSigned=*/false);
@@ -96,16 +110,8 @@ TensorValue Speller::splitBytes(TensorValue packed, int64_t width,
   if (packed.getType().getElementType() != byte)
     packed = builder.call(aten::ViewDtype, {packed, TypeAttr::get(byte)},
                           result.getDense(count, byte), /*isView=*/true);
-  packed = builder.reshape(packed, {count / width, width});
-  husk::TensorType half = result.getDense({count / width, width}, byte);
-  Value low = builder.call(aten::BitwiseAnd,
-                           {packed, builder.getI64IntegerAttr(15)}, half);
-  Value high = builder.call(aten::RightShift,
-                            {packed, builder.getI64IntegerAttr(4)}, half);
-  return builder.callWithList(
-      aten::Cat, {isHighFirst ? high : low, isHighFirst ? low : high},
-      builder.getI64IntegerAttr(1),
-      result.getDense({count / width, 2 * width}, byte));
+  return splitRows(builder, builder.reshape(packed, {count / width, width}),
+                   isHighFirst);
 }
 
 TensorValue Speller::scale(TensorValue values, TensorValue scales,

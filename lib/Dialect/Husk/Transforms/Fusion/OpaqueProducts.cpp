@@ -1,7 +1,7 @@
 // The meanings of the operators that hide a product with a quantized weight.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
-#include "Product.h"
+#include "LibraryOperators.h"
 
 using namespace mlir;
 using namespace husk;
@@ -111,7 +111,6 @@ static Type getByte(Builder &builder) {
 static TensorValue splitNibbles(TorchBuilder &builder, TensorValue packed) {
   husk::TensorType type = packed.getType();
   int64_t count = type.getNumElements() * getBits(type) / 8;
-  husk::TensorType column = type.getDense({count, 1}, getByte(builder));
   TensorValue dense = builder.call(
       aten::Contiguous, {packed},
       type.getDense(type.getShape(), type.getElementType()), /*isView=*/true);
@@ -120,14 +119,8 @@ static TensorValue splitNibbles(TorchBuilder &builder, TensorValue packed) {
                    {builder.reshape(dense, {type.getNumElements()}),
                     TypeAttr::get(getByte(builder))},
                    type.getDense(count, getByte(builder)), /*isView=*/true);
-  bytes = builder.reshape(bytes, {count, 1});
-  Value low = builder.call(aten::BitwiseAnd,
-                           {bytes, builder.getI64IntegerAttr(15)}, column);
-  Value high = builder.call(aten::RightShift,
-                            {bytes, builder.getI64IntegerAttr(4)}, column);
-  return builder.callWithList(aten::Cat, {low, high},
-                              builder.getI64IntegerAttr(1),
-                              type.getDense({count, 2}, getByte(builder)));
+  return splitRows(builder, builder.reshape(bytes, {count, 1}),
+                   /*isHighFirst=*/false);
 }
 
 /// The order of the nibbles depends on the processor, so the runtime has an
