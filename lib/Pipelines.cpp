@@ -26,6 +26,7 @@ void husk::buildDesugarPipeline(OpPassManager &manager) {
 
 void husk::buildFusePipeline(OpPassManager &manager) {
   manager.addNestedPass<func::FuncOp>(createRemoveMutationPass());
+  manager.addNestedPass<func::FuncOp>(createRouteProductsPass());
   manager.addNestedPass<func::FuncOp>(createDistributeProductsPass());
   // A rotation that is no longer needed would pass for a product of its own.
   manager.addNestedPass<func::FuncOp>(createDropDeadOpsPass());

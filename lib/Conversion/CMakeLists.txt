@@ -12,6 +12,8 @@ add_husk_library(HuskConversionCommon
 
 add_husk_library(HuskToCPU
   HuskToCPU/AttentionKernel.cpp
+  HuskToCPU/AttentionOperands.cpp
+  HuskToCPU/AttentionTiles.cpp
   HuskToCPU/BlockProduct.cpp
   HuskToCPU/Decoder.cpp
   HuskToCPU/DecodingKernels.cpp
@@ -26,6 +28,7 @@ add_husk_library(HuskToCPU
   HuskToCPU/Math.cpp
   HuskToCPU/MultiplyKernel.cpp
   HuskToCPU/PrepareKernel.cpp
+  HuskToCPU/Routing.cpp
   HuskToCPU/RowsKernel.cpp
   HuskToCPU/SparseKernel.cpp
   HuskToCPU/TransposedKernel.cpp
@@ -49,6 +52,7 @@ add_husk_library(HuskToCUDA
   HuskToCUDA/Plan.cpp
   HuskToCUDA/PrepareKernel.cpp
   HuskToCUDA/ProductResults.cpp
+  HuskToCUDA/Routing.cpp
   HuskToCUDA/RowLaunch.cpp
   HuskToCUDA/SparseKernel.cpp
   HuskToCUDA/SquareProduct.cpp

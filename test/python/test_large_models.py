@@ -101,6 +101,7 @@ def test_requests_of_any_sizes_take_four_traces():
 
 
 def serve():
+    torch.manual_seed(0)  # Other weights might end the text at its first token.
     with torch.no_grad():
         model = tiny_llama(layers=1)
         model.forward = husk.jit(model.forward)

@@ -90,7 +90,15 @@ def test_transposed_layers(tmp_path):
     assert len(husk.explain(model, IDS).fused) == 2
 
 
-@pytest.mark.parametrize("name", ["awq", "fp8"])
+def assert_routed(model, dense):
+    """Both weights of the experts are fused, whole."""
+    assert_close(husk.jit(model)(IDS).logits, dense(IDS).logits)
+    report = husk.explain(model, IDS)
+    assert not report.unfused
+    assert len([own for own in report.fused if "experts" in own.name]) == 2
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq4", "gptq4_desc_act", "fp8"])
 def test_a_tensor_for_each_expert(tmp_path, name):
     config = transformers.Qwen3MoeConfig(
         **SIZES, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=128
@@ -100,6 +108,7 @@ def test_a_tensor_for_each_expert(tmp_path, name):
     experts = model.model.layers[0].mlp.experts
     assert all(isinstance(own, husk.formats.PackedTensor) for own in experts.parameters())
     assert_close(model(IDS).logits, dense(IDS).logits)
+    assert_routed(model, dense)
 
 
 def test_mxfp4_experts(tmp_path):
@@ -119,7 +128,7 @@ def test_mxfp4_experts(tmp_path):
     model = husk.from_pretrained(tmp_path)
     assert len(names) == 2
     assert all(model.get_parameter(n).dequantize().equal(dense.get_parameter(n)) for n in names)
-    assert_close(husk.jit(model)(IDS).logits, dense(IDS).logits)
+    assert_routed(model, dense)
 
 
 def test_gptq_adds_one_to_whole_words_of_zeros():

@@ -193,6 +193,27 @@ void ExprBuilder::walk(Expr from, Expr to, function_ref<Expr(Expr)> body) {
       });
 }
 
+Expr ExprBuilder::descend(Expr from, Expr to, int64_t step,
+                          function_ref<Expr(Expr)> stops) {
+  auto goesOn = [&](Expr position) {
+    Expr no = constant(getI1Type(), 0);
+    return branch(
+        to < position,
+        [&] { return Exprs{stops(position + -step) ^ no.like(-1.0)}; },
+        [&] { return Exprs{no}; })[0];
+  };
+  return wrap(scf::WhileOp::create(
+                  *this, from.getType(), ValueRange{from},
+                  [&](OpBuilder &, Location, ValueRange position) {
+                    scf::ConditionOp::create(*this, goesOn(wrap(position[0])),
+                                             position);
+                  },
+                  [&](OpBuilder &, Location, ValueRange position) {
+                    yield({wrap(position[0]) + -step});
+                  })
+                  .getResult(0));
+}
+
 Exprs ExprBuilder::branch(Expr condition, function_ref<Exprs()> ifTrue,
                           function_ref<Exprs()> ifFalse) {
   auto op = scf::IfOp::create(

@@ -84,6 +84,8 @@ public:
 
   /// The argument of the kernel that is called `name`.
   Expr argument(llvm::StringRef name);
+  /// From here on, that argument is `value`.
+  void rebind(llvm::StringRef name, Expr value) { arguments[name] = value; }
 
   Expr constant(mlir::Type type, double value);
   Expr select(Expr condition, Expr ifTrue, Expr ifFalse);
@@ -102,6 +104,10 @@ public:
             llvm::function_ref<void(Expr)> body);
   /// An `scf.while` in which `body` gives the next position.
   void walk(Expr from, Expr to, llvm::function_ref<Expr(Expr)> body);
+  /// Goes down from `from` in steps while it is above `to`, and gives where it
+  /// is once `stops` holds for the next place.
+  Expr descend(Expr from, Expr to, int64_t step,
+               llvm::function_ref<Expr(Expr)> stops);
   /// An `scf.if`. Both sides give values of the same types.
   Exprs branch(Expr condition, llvm::function_ref<Exprs()> ifTrue,
                llvm::function_ref<Exprs()> ifFalse);

@@ -27,7 +27,7 @@ WeightUse::getLeadingSizes(ImplicitLocOpBuilder &builder) const {
 SmallVector<WeightUse> husk::findWeightUses(ModuleOp module, bool isOnGPU) {
   SmallVector<WeightUse> uses;
   module.walk([&](Operation *op) {
-    if (!isa<DequantMatmulOp, DequantRowsOp>(op))
+    if (!isa<DequantMatmulOp, RoutedMatmulOp, DequantRowsOp>(op))
       return;
     auto pack = op->getOperand(1).getDefiningOp<PackOp>();
     if (pack && pack.getLayout() &&
@@ -148,8 +148,8 @@ SmallVector<DecodeOp> husk::findDecodings(ModuleOp module, bool isOnGPU) {
 std::string husk::describeKernel(DecodeOp op) {
   std::string text;
   llvm::raw_string_ostream stream(text);
-  stream << op.isLookup() << op.getType().getElementType() << op.getRows()
-         << 'x' << op.getColumns();
+  stream << op.isLookup() << bool(op.getEnds()) << op.getType().getElementType()
+         << op.getRows() << 'x' << op.getColumns();
   llvm::interleaveComma(op.getTensors().getTypes(), stream);
   DenseMap<Value, size_t> numbers;
   for (Value argument : op.getBody().getArguments())

@@ -8,8 +8,8 @@
 
 namespace husk {
 
-/// A `husk.dequant_matmul` or a `husk.dequant_rows`, and its measured weight.
-/// Or a `husk.decode`, which has none.
+/// A `husk.dequant_matmul`, a `husk.routed_matmul` or a `husk.dequant_rows`,
+/// and its measured weight. Or a `husk.decode`, which has none.
 struct WeightUse {
   TensorValue getInput() const {
     return llvm::cast<TensorValue>(op->getOperand(0));
@@ -18,6 +18,8 @@ struct WeightUse {
     return llvm::cast<TensorType>(op->getResult(0).getType());
   }
   bool isTransposed() const {
+    if (auto routed = llvm::dyn_cast<RoutedMatmulOp>(op))
+      return routed.getTransposed();
     auto product = llvm::dyn_cast<DequantMatmulOp>(op);
     return product && product.getTransposed();
   }

@@ -35,7 +35,7 @@ std::pair<Expr, Expr> Blocks::getColumns(Expr block) const {
 }
 
 Decoder::Decoder(KernelBuilder &b, const KernelSpec &spec, const Blocks &blocks,
-                 Expr weight)
+                 Expr weight, Expr firstPanel)
     : b(b), layout(spec.layout), unit(spec.unit), activation(spec.activation),
       blocks(blocks), weight(weight) {
   Expr vectorBytes = blocks.columns.ceilDiv(kCacheLine / 4) * kCacheLine;
@@ -46,6 +46,8 @@ Decoder::Decoder(KernelBuilder &b, const KernelSpec &spec, const Blocks &blocks,
       blocks.count * layout.getBlockBytes() +
       (layout.run ? blocks.numGroups.ceilDiv(layout.run) : b.index(1)) *
           (kPanelRows * layout.getCoarseBytes());
+  if (firstPanel)
+    panelsStart = panelsStart + firstPanel * panelBytes;
   Type f32 = b.getF32Type(), i32 = b.getI32Type();
   if (layout.book)
     book = b.view(weight, b.index(layout.getBookStart()),

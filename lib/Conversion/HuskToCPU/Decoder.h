@@ -32,9 +32,10 @@ struct Strip {
 /// it gives has one row of a strip in each 32-bit lane.
 class Decoder {
 public:
-  /// Emits what all later loads share, so make it outside any loop.
+  /// Emits what all later loads share, so make it outside any loop. Panels
+  /// count from `firstPanel` on, unless that is null.
   Decoder(KernelBuilder &b, const KernelSpec &spec, const Blocks &blocks,
-          Expr weight);
+          Expr weight, Expr firstPanel = {});
 
   /// The strips that make up `block` of `panel`.
   llvm::SmallVector<Strip> getStrips(Expr panel, Expr block) const;

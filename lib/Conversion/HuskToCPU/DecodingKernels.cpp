@@ -98,16 +98,26 @@ void husk::generateDecodingRowKernel(ModuleOp module, StringRef name,
   ElementReader reader(module, name, spec, {"rows"},
                        {{"floats", Float32Type::get(module.getContext())}});
   KernelBuilder &b = reader.b;
-  int64_t chunk = spec.sweep.getChunk();
-  b.loop(b.argument("first"), b.argument("end"), 1, [&](Expr task) {
+  int64_t chunk = spec.sweep.getChunk(),
+          width = ceilDiv(spec.getSize(1), chunk) * chunk;
+  auto multiply = [&](Expr task) {
     b.loop(b.index(0), b.argument("rows"), 1, [&](Expr row) {
-      Expr inputs = row * (ceilDiv(spec.getSize(1), chunk) * chunk),
-           outputs = row * spec.getSize(0);
+      Expr inputs = row * width, outputs = row * spec.getSize(0);
       spec.sweep.axis
           ? multiplyAlongInputs(reader, spec, task, inputs, outputs)
           : multiplyAcrossOutputs(reader, spec, task * chunk, inputs, outputs);
     });
-  });
+  };
+  Expr outputs = b.index(spec.getSize(0));
+  forEachGroup(
+      b, [&](Expr) { return spec.sweep.axis ? outputs : outputs / chunk; },
+      outputs,
+      [&](const RowGroup &group) {
+        group.enterRows("floats", b.index(width));
+        group.enterRows("output", outputs);
+        reader.enter(group);
+        b.loop(b.argument("first"), b.argument("end"), 1, multiply);
+      });
 }
 
 namespace {
@@ -198,9 +208,14 @@ void husk::generateDecodingTileKernel(ModuleOp module, StringRef name,
                                       const DecodingSpec &spec) {
   ElementReader reader(module, name, spec, {"rows"},
                        {{"tiles", Float32Type::get(module.getContext())}});
-  TileKernel(reader, spec)
-      .generate(reader.b.index(
-          ceilDiv(spec.getSize(0), TransposedTiling::kTaskColumns)));
+  KernelBuilder &b = reader.b;
+  Expr outputs = b.index(spec.getSize(0)),
+       tasks = outputs.ceilDiv(TransposedTiling::kTaskColumns);
+  FloatProduct::forEachGroup(b, spec.unit, b.index(spec.getSize(1)), outputs,
+                             tasks, [&](const RowGroup &group) {
+                               reader.enter(group);
+                               TileKernel(reader, spec).generate(tasks);
+                             });
 }
 
 void husk::generateDecodingLookupKernel(ModuleOp module, StringRef name,

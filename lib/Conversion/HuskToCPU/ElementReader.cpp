@@ -34,10 +34,13 @@ ElementReader::ElementReader(ModuleOp module, StringRef name,
       names(llvm::map_to_vector(
           llvm::seq(DecodeOp(spec.op).getTensors().size()),
           [](size_t number) { return "tensor" + std::to_string(number); })),
-      b(module, name, spec.unit, scalars, listBuffers(spec, inputs, names)) {}
+      b(module, name, spec.unit, scalars, listBuffers(spec, inputs, names),
+        bool(DecodeOp(spec.op).getEnds())) {}
 
 Exprs ElementReader::readChunk(Expr first, Expr other) {
   prefetched.clear();
+  if (Expr &row = spec.sweep.axis ? other : first; matrix)
+    row = row + matrix * spec.getSize(0);
   return generateChunk(b, spec.op, *this, spec.sweep,
                        first.convert(b.getI32Type()),
                        other.convert(b.getI32Type()));

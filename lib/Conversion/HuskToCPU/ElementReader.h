@@ -5,7 +5,7 @@
 #define HUSK_LIB_CONVERSION_HUSKTOCPU_ELEMENTREADER_H
 
 #include "Common/ElementGenerator.h"
-#include "KernelBuilder.h"
+#include "Routing.h"
 
 namespace husk {
 
@@ -36,6 +36,8 @@ public:
 
   /// As `generateChunk`, for values of `index`.
   Exprs readChunk(Expr first, Expr other);
+  /// From here on, rows are those of the matrix of `group`.
+  void enter(const RowGroup &group) { matrix = group.matrix; }
 
   Expr load(unsigned tensor, mlir::Type element, Expr start, int64_t count,
             int64_t) override;
@@ -54,6 +56,7 @@ private:
   Expr lookUp(Expr table, Expr positions);
 
   const DecodingSpec &spec;
+  Expr matrix;
   llvm::SmallVector<std::string> names;
   /// The tensors that the current chunk has asked for.
   llvm::SmallDenseSet<unsigned> prefetched;

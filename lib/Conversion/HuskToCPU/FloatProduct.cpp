@@ -8,11 +8,7 @@ using namespace husk;
 
 static constexpr int64_t kTaskTiles = TransposedTiling::kTaskTiles;
 
-void husk::generateTileKernel(ModuleOp module, StringRef name,
-                              const KernelSpec &spec) {
-  KernelBuilder b(module, name, spec.unit, {"rows", "outputs"},
-                  {{"input", KernelBuilder::getStorageType(spec.activation)},
-                   {"tiles", Float32Type::get(module.getContext())}});
+static void copyTiles(KernelBuilder &b, const KernelSpec &spec) {
   constexpr int64_t kPanelRows = PackedLayout::kPanelRows;
   int64_t tileRows = TransposedTiling(spec.unit).tileRows;
   Expr zero = b.index(0), numRows = b.argument("rows"),
@@ -31,6 +27,39 @@ void husk::generateTileKernel(ModuleOp module, StringRef name,
       });
     });
   });
+}
+
+void husk::generateTileKernel(ModuleOp module, StringRef name,
+                              const KernelSpec &spec) {
+  KernelBuilder b(module, name, spec.unit, {"rows", "outputs"},
+                  {{"input", KernelBuilder::getStorageType(spec.activation)},
+                   {"tiles", Float32Type::get(module.getContext())}},
+                  spec.isRouted);
+  int64_t tileRows = TransposedTiling(spec.unit).tileRows;
+  forEachGroup(
+      b, [&](Expr rows) { return rows.ceilDiv(tileRows); }, {},
+      [&](const RowGroup &group) {
+        group.enterRows("input", b.argument("outputs"));
+        group.enterTiles(tileRows, b.argument("outputs"));
+        copyTiles(b, spec);
+      });
+}
+
+void FloatProduct::forEachGroup(KernelBuilder &b, const VectorUnit &unit,
+                                Expr inputs, Expr outputs, Expr tasksAcross,
+                                function_ref<void(const RowGroup &)> body) {
+  int64_t tileRows = TransposedTiling(unit).tileRows;
+  husk::forEachGroup(
+      b,
+      [&](Expr rows) {
+        return rows.ceilDiv(kTaskTiles * tileRows) * tasksAcross;
+      },
+      outputs,
+      [&](const RowGroup &group) {
+        group.enterTiles(tileRows, inputs);
+        group.enterRows("output", outputs);
+        body(group);
+      });
 }
 
 FloatProduct::FloatProduct(KernelBuilder &b, const VectorUnit &unit,

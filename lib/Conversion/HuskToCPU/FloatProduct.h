@@ -18,6 +18,11 @@ public:
   /// outputs, and `tasksAcross` tasks have all of them.
   void generate(Expr tasksAcross);
 
+  /// As the function of this name, for such a kernel.
+  static void forEachGroup(KernelBuilder &b, const VectorUnit &unit,
+                           Expr inputs, Expr outputs, Expr tasksAcross,
+                           llvm::function_ref<void(const RowGroup &)> body);
+
 protected:
   static constexpr int64_t kPanelRows = PackedLayout::kPanelRows,
                            kTaskColumns = TransposedTiling::kTaskColumns;

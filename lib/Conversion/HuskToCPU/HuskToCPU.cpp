@@ -57,18 +57,20 @@ private:
   SymbolRefAttr getKernel(StringRef prefix, Generator generate,
                           const KernelSpec &spec);
   Value prepare(Value input, Value rows, PackOp pack, KernelSpec spec);
-  LaunchOp multiply(DequantMatmulOp op, Value rows, Value result, PackOp pack,
-                    KernelSpec spec);
-  LaunchOp multiplyTransposed(Value input, Value rows, Value result,
-                              PackOp pack, KernelSpec spec);
+  SymbolRefAttr multiply(const WeightUse &use, Value rows, Value result,
+                         KernelSpec spec);
+  SymbolRefAttr multiplyTransposed(const WeightUse &use, Value rows,
+                                   Value result, KernelSpec spec);
   Value constant(int64_t value) {
     return arith::ConstantIntOp::create(b, value, 64);
   }
 
   ModuleOp kernels;
   ImplicitLocOpBuilder b;
-  /// The last launch that has prepared an input with a kernel.
-  DenseMap<std::pair<Value, Attribute>, LaunchOp> prepared;
+  /// Of the op that is being lowered, if that is routed.
+  Value ends;
+  /// The last buffer in which a kernel has prepared an input for some groups.
+  DenseMap<std::tuple<Value, Value, Attribute>, Value> prepared;
 };
 
 } // namespace
@@ -86,7 +88,8 @@ SymbolRefAttr Lowering::getKernel(StringRef prefix, Generator generate,
                                   const KernelSpec &spec) {
   return husk::getKernel(
       kernels,
-      prefix + getKernelName(spec.layout, spec.activation) +
+      (spec.isRouted ? "routed_" : "") + prefix +
+          getKernelName(spec.layout, spec.activation) +
           (spec.precision == Precision::Exact ? "_exact" : "") +
           (spec.then ? "_" + stringifyEnum(*spec.then).str() : ""),
       [&](StringRef name) { generate(kernels, name, spec); });
@@ -95,8 +98,8 @@ SymbolRefAttr Lowering::getKernel(StringRef prefix, Generator generate,
 std::pair<Value, Value> husk::launchTiling(ImplicitLocOpBuilder &b,
                                            ModuleOp kernels,
                                            const VectorUnit &unit,
-                                           TensorValue input, Value rows,
-                                           int64_t width) {
+                                           TensorValue input, Value ends,
+                                           Value rows, int64_t width) {
   auto constant = [&](int64_t value) -> Value {
     return arith::ConstantIntOp::create(b, value, 64);
   };
@@ -106,19 +109,25 @@ std::pair<Value, Value> husk::launchTiling(ImplicitLocOpBuilder &b,
         constant(size));
   };
   KernelSpec spec{{}, input.getType().getElementType(), unit};
+  spec.isRouted = bool(ends);
   int64_t tileRows = TransposedTiling(unit).tileRows;
   int64_t tileSize = tileRows * llvm::alignTo(width, PackedLayout::kPanelRows);
-  Value numTiles = divideUp(rows, tileRows);
+  // Each group may end with a tile that it does not fill.
+  Value spare = ends ? countGroups(b, ends, rows) : constant(0);
+  Value filled = divideUp(rows, tileRows),
+        numTiles = b.createOrFold<arith::AddIOp>(filled, spare);
   Value tiles = AllocOp::create(
       b, husk::TensorType::get(ShapedType::kDynamic, b.getF32Type()),
       b.createOrFold<arith::MulIOp>(numTiles, constant(tileSize)));
   SymbolRefAttr kernel = getKernel(
-      kernels, "tile_" + getKernelName({}, spec.activation),
+      kernels,
+      (ends ? "routed_tile_" : "tile_") + getKernelName({}, spec.activation),
       [&](StringRef name) { generateTileKernel(kernels, name, spec); });
-  LaunchOp::create(b, kernel, numTiles,
-                   constant(ceilDiv(kPrepareGrain, tileSize)),
-                   ValueRange{rows, constant(width)}, input, tiles);
-  return {tiles, divideUp(numTiles, TransposedTiling::kTaskTiles)};
+  launchGroups(b, kernel, ends, numTiles,
+               constant(ceilDiv(kPrepareGrain, tileSize)),
+               {rows, constant(width)}, {input}, tiles);
+  return {tiles, b.createOrFold<arith::MaxSIOp>(
+                     divideUp(filled, TransposedTiling::kTaskTiles), spare)};
 }
 
 /// The scratch buffer for `input`. Products of one input share it, unless their
@@ -135,32 +144,33 @@ Value Lowering::prepare(Value input, Value rows, PackOp pack, KernelSpec spec) {
     layout.book = {};
   }
   SymbolRefAttr kernel = getKernel("prepare_", generatePrepareKernel, spec);
-  LaunchOp &launch = prepared[{input, kernel}];
-  if (launch && !layout.hasOrder && !layout.hasFactors &&
-      launch->getBlock() == b.getBlock() &&
-      !isWrittenBetween(launch, &*b.getInsertionPoint()))
-    return launch.getOutputs().front();
+  Value &scratch = prepared[{input, ends, kernel}];
+  if (scratch && !layout.hasOrder && !layout.hasFactors &&
+      scratch.getParentBlock() == b.getBlock() &&
+      !isWrittenBetween(scratch.getDefiningOp()->getNextNode(),
+                        &*b.getInsertionPoint()))
+    return scratch;
 
   int64_t columns = pack.getType().getColumns();
   Value words = b.createOrFold<arith::MulIOp>(
       rows, constant(Scratch::getRowWords(layout, columns)));
-  Value scratch = AllocOp::create(
+  scratch = AllocOp::create(
       b, husk::TensorType::get(ShapedType::kDynamic, b.getI32Type()), words);
-  Value grain = constant(ceilDiv(kPrepareGrain, columns));
-  launch = LaunchOp::create(b, kernel, rows, grain,
-                            ValueRange{rows, constant(columns)},
-                            ValueRange{input, pack}, scratch);
+  launchGroups(b, kernel, ends, rows, constant(ceilDiv(kPrepareGrain, columns)),
+               {rows, constant(columns)}, {input, pack}, scratch);
   return scratch;
 }
 
-LaunchOp Lowering::multiply(DequantMatmulOp op, Value rows, Value result,
-                            PackOp pack, KernelSpec spec) {
-  int64_t outputs = pack.getType().getRows();
+SymbolRefAttr Lowering::multiply(const WeightUse &use, Value rows, Value result,
+                                 KernelSpec spec) {
+  PackOp pack = use.pack;
+  int64_t outputs = getWidth(use.getType());
   int64_t columns = pack.getType().getColumns();
-  Value scratch = prepare(op.getInput(), rows, pack, spec);
+  Value scratch = prepare(use.getInput(), rows, pack, spec);
+  auto op = dyn_cast<DequantMatmulOp>(use.op);
   // Without a bias, the scratch buffer takes its place and is not read.
-  Value bias = op.getBias() ? op.getBias() : scratch;
-  int64_t epilogue = op.getBias() ? Epilogue::kBias : 0;
+  Value bias = op && op.getBias() ? op.getBias() : scratch;
+  int64_t epilogue = bias != scratch ? Epilogue::kBias : 0;
   if (epilogue && getShape(bias).size() > 1) {
     epilogue |= Epilogue::kResidual;
     // Unknown sizes need not be equal: one may be 1, and broadcast.
@@ -170,40 +180,43 @@ LaunchOp Lowering::multiply(DequantMatmulOp op, Value rows, Value result,
                        op.getType().getView(op.getType().getShape()),
                        /*isView=*/true);
   }
-  spec.then = op.getActivation();
-  Value work = constant(kMultiplyGrain / (spec.getBandRows() * columns));
+  spec.then = op ? op.getActivation() : std::nullopt;
+  Value groups = countGroups(b, ends, rows);
+  Value work = b.createOrFold<arith::MulIOp>(
+      groups, constant(kMultiplyGrain / (spec.getBandRows() * columns)));
   Value grain = b.createOrFold<arith::FloorDivSIOp>(
       work, b.createOrFold<arith::MaxSIOp>(rows, constant(1)));
-  Value bands = constant(ceilDiv(outputs, spec.getBandRows()));
-  return LaunchOp::create(
-      b, getKernel("multiply_", generateMultiplyKernel, spec), bands, grain,
-      ValueRange{rows, constant(outputs), constant(columns),
-                 constant(epilogue)},
-      ValueRange{scratch, pack, bias}, result);
+  Value bands = b.createOrFold<arith::MulIOp>(
+      groups, constant(ceilDiv(outputs, spec.getBandRows())));
+  return launchGroups(
+      b, getKernel("multiply_", generateMultiplyKernel, spec), ends, bands,
+      grain, {rows, constant(outputs), constant(columns), constant(epilogue)},
+      {scratch, pack, bias}, result);
 }
 
-LaunchOp Lowering::multiplyTransposed(Value input, Value rows, Value result,
-                                      PackOp pack, KernelSpec spec) {
+SymbolRefAttr Lowering::multiplyTransposed(const WeightUse &use, Value rows,
+                                           Value result, KernelSpec spec) {
   using Tiling = TransposedTiling;
-  int64_t inputs = pack.getType().getRows(),
+  PackOp pack = use.pack;
+  int64_t inputs = ends ? getWidth(use.getInput().getType())
+                        : pack.getType().getRows(),
           columns = pack.getType().getColumns();
   int64_t tileRows = Tiling(spec.unit).tileRows;
   int64_t tileSize = tileRows * llvm::alignTo(inputs, PackedLayout::kPanelRows);
   // It multiplies in floats at any precision.
   spec.precision = Precision::Default;
-  auto [tiles, tasksDown] = launchTiling(
-      b, kernels, spec.unit, cast<TensorValue>(input), rows, inputs);
+  auto [tiles, tasksDown] =
+      launchTiling(b, kernels, spec.unit, use.getInput(), ends, rows, inputs);
 
   const PackedLayout &layout = spec.layout;
   int64_t stored = layout.getNumGroups(columns) *
                    layout.getBlocksPerGroup(columns) * layout.getBlockColumns();
   Value tasks = b.createOrFold<arith::MulIOp>(
       tasksDown, constant(ceilDiv(stored, Tiling::kTaskColumns)));
-  return LaunchOp::create(
-      b, getKernel("transposed_", generateTransposedKernel, spec), tasks,
+  return launchGroups(
+      b, getKernel("transposed_", generateTransposedKernel, spec), ends, tasks,
       constant(kMultiplyGrain / (tileSize * Tiling::kTaskColumns)),
-      ValueRange{rows, constant(inputs), constant(columns)},
-      ValueRange{tiles, pack}, result);
+      {rows, constant(inputs), constant(columns)}, {tiles, pack}, result);
 }
 
 void Lowering::lower(const WeightUse &use, const KernelSpec &spec) {
@@ -217,28 +230,31 @@ void Lowering::lower(const WeightUse &use, const KernelSpec &spec) {
   Value rows = multiplySizes(b, sizes);
   Value result = AllocOp::create(b, use.getType(), dynamicSizes);
 
-  LaunchOp launch;
+  auto routed = dyn_cast<RoutedMatmulOp>(op);
+  ends = routed ? routed.getEnds() : Value();
+  SymbolRefAttr kernel;
   if (use.isTransposed()) {
-    launch = multiplyTransposed(use.getInput(), rows, result, pack, spec);
+    kernel = multiplyTransposed(use, rows, result, spec);
   } else if (pack.getSparse()) {
     constexpr int64_t kSparseGrain = 256;
     Value outputs = constant(pack.getType().getRows());
-    launch = LaunchOp::create(
-        b, getKernel("multiply_", generateSparseKernel, spec), outputs,
-        constant(kSparseGrain),
+    kernel = getKernel("multiply_", generateSparseKernel, spec);
+    LaunchOp::create(
+        b, kernel, outputs, constant(kSparseGrain),
         ValueRange{rows, outputs, constant(pack.getType().getColumns())},
         ValueRange{use.getInput(), pack}, result);
-  } else if (auto product = dyn_cast<DequantMatmulOp>(op)) {
-    launch = multiply(product, rows, result, pack, spec);
-  } else {
+  } else if (isa<DequantRowsOp>(op)) {
     int64_t columns = pack.getType().getColumns();
     Value grain = constant(ceilDiv(kPrepareGrain, columns));
-    launch = LaunchOp::create(
-        b, getKernel("rows_", generateRowsKernel, spec), rows, grain,
+    kernel = getKernel("rows_", generateRowsKernel, spec);
+    LaunchOp::create(
+        b, kernel, rows, grain,
         ValueRange{constant(pack.getType().getRows()), constant(columns)},
         ValueRange{use.getInput(), pack}, result);
+  } else {
+    kernel = multiply(use, rows, result, spec);
   }
-  pack->setAttr(kKernelAttr, launch.getKernel().getLeafReference());
+  pack->setAttr(kKernelAttr, kernel.getLeafReference());
   op->getResult(0).replaceAllUsesWith(result);
   op->erase();
 }
@@ -268,9 +284,9 @@ struct ConvertHuskToCPUPass final
       auto attention = dyn_cast<AttentionOp>(op);
       if (!attention || attention.getType().getDevice() != "cpu")
         return;
-      if (isMeasured && hasAttentionKernel(attention, *unit))
+      if (isMeasured && hasAttentionKernel(attention))
         attentions.push_back(attention);
-      else
+      else // Without its kernel it lacks some operands, but then it never runs.
         replaceByCall(attention, own::kAttend);
     });
     SmallVector<DecodeOp> decodings = findDecodings(module, /*isOnGPU=*/false);
@@ -288,7 +304,8 @@ struct ConvertHuskToCPUPass final
       lowering.lower(use, {.layout = use.pack.getLayoutAttr().getValue(),
                            .activation = use.getActivation(),
                            .unit = *unit,
-                           .precision = choosePrecision(use.op, precision)});
+                           .precision = choosePrecision(use.op, precision),
+                           .isRouted = isa<RoutedMatmulOp>(use.op)});
 
     lowerDecodings(decodings, kernels, *unit);
     for (AttentionOp attention : attentions)

@@ -17,13 +17,18 @@ static Type withElement(Value vector, Type element) {
 KernelBuilder::KernelBuilder(ModuleOp module, StringRef name,
                              const VectorUnit &unit,
                              ArrayRef<StringRef> scalars,
-                             ArrayRef<Buffer> buffers)
+                             ArrayRef<Buffer> buffers, bool isRouted)
     : ExprBuilder(module.getLoc(), module.getBody(), module.getBody()->end()),
-      convertsHalves(unit.convertsHalves) {
+      isRouted(isRouted), convertsHalves(unit.convertsHalves) {
   SmallVector<StringRef> names = {"first", "end"};
   llvm::append_range(names, scalars);
+  SmallVector<Buffer> all(buffers);
+  if (isRouted) {
+    names.append({"groups", "tasks"});
+    all.insert(all.begin(), {"ends", getI32Type()});
+  }
   SmallVector<Type> types(names.size(), getIndexType());
-  for (const Buffer &buffer : buffers) {
+  for (const Buffer &buffer : all) {
     names.push_back(buffer.name);
     types.push_back(MemRefType::get(ShapedType::kDynamic, buffer.element));
   }
@@ -67,6 +72,14 @@ Expr KernelBuilder::view(Expr bytes, Expr start, Expr count, Type element) {
   return wrap(memref::ViewOp::create(
       *this, MemRefType::get(ShapedType::kDynamic, element), bytes, start,
       ValueRange{count}));
+}
+
+Expr KernelBuilder::skip(Expr buffer, Expr count) {
+  OpFoldResult size = Value(emit<memref::DimOp>(buffer, 0) - count),
+               step = getIndexAttr(1);
+  return wrap(memref::ReinterpretCastOp::create(
+      *this, buffer, OpFoldResult(Value(count)), ArrayRef(size),
+      ArrayRef(step)));
 }
 
 Expr KernelBuilder::mask(int64_t lanes, Expr valid) {

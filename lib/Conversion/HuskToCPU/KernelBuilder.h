@@ -22,9 +22,11 @@ public:
 
   /// Adds to `module` a function of indices and then of `buffers`. The indices
   /// are the ends of its range, "first" and "end", and then `scalars`.
+  /// A routed kernel has "groups" and "tasks" after those, and the first buffer
+  /// "ends".
   KernelBuilder(mlir::ModuleOp module, llvm::StringRef name,
                 const VectorUnit &unit, llvm::ArrayRef<llvm::StringRef> scalars,
-                llvm::ArrayRef<Buffer> buffers);
+                llvm::ArrayRef<Buffer> buffers, bool isRouted = false);
 
   Expr index(int64_t value);
   Expr words(llvm::ArrayRef<int32_t> values);
@@ -37,6 +39,8 @@ public:
   Expr allocate(int64_t count);
   /// `count` elements of the buffer of bytes `bytes`, from `start` on.
   Expr view(Expr bytes, Expr start, Expr count, mlir::Type element);
+  /// `buffer` without its first `count` elements.
+  Expr skip(Expr buffer, Expr count);
   /// The first `valid` of `lanes` lanes.
   Expr mask(int64_t lanes, Expr valid);
   /// The elements at `start + offsets`.
@@ -57,6 +61,8 @@ public:
   Expr widen(Expr stored, mlir::Type type);
   /// The reverse, rounding to nearest even.
   Expr narrow(Expr floats, mlir::Type type);
+
+  const bool isRouted;
 
 private:
   mlir::func::FuncOp function;

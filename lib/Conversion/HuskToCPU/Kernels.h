@@ -4,7 +4,7 @@
 #ifndef HUSK_LIB_CONVERSION_HUSKTOCPU_KERNELS_H
 #define HUSK_LIB_CONVERSION_HUSKTOCPU_KERNELS_H
 
-#include "KernelBuilder.h"
+#include "Routing.h"
 #include "husk/Conversion/Precision.h"
 #include "husk/Dialect/Husk/IR/HuskOps.h"
 
@@ -31,6 +31,8 @@ struct KernelSpec {
   Precision precision = Precision::Default;
   /// The function that is applied to the product.
   std::optional<Activation> then = std::nullopt;
+  /// Whether it has the arguments that `forEachGroup` needs.
+  bool isRouted = false;
 
   bool isIntegerProduct() const { return activation.isInteger(); }
 
@@ -135,19 +137,8 @@ void generateSparseKernel(mlir::ModuleOp module, llvm::StringRef name,
 void generateMapKernel(mlir::ModuleOp module, llvm::StringRef name, MapOp op,
                        const VectorUnit &unit);
 
-/// Adds the kernel `(first task, end task, heads of keys, heads in a group,
-/// queries, keys, width of the mask, its three strides in rows, bits of the
-/// factor, query, keys, values, mask, output)`. A task is one head of keys with
-/// its group of queries. A width of 0 means that there is no mask.
-void generateAttentionKernel(mlir::ModuleOp module, llvm::StringRef name,
-                             mlir::Type element, int64_t width,
-                             const VectorUnit &unit);
-/// The most queries that share a head of keys in that kernel.
-inline constexpr int64_t kMaxAttentionRows = 16;
-
-/// Whether `op` has so few queries that a kernel is faster than PyTorch's
-/// matrix products.
-bool hasAttentionKernel(AttentionOp op, const VectorUnit &unit);
+/// Whether `op` needs a kernel, or has one that is faster than PyTorch's.
+bool hasAttentionKernel(AttentionOp op);
 /// Replaces such an op by a launch, and adds its kernel to `kernels`.
 void lowerAttention(AttentionOp op, mlir::ModuleOp kernels,
                     const VectorUnit &unit);
@@ -158,11 +149,11 @@ void lowerDecodings(llvm::ArrayRef<DecodeOp> ops, mlir::ModuleOp kernels,
 
 /// Copies `rows` rows of `input`, each of `width` elements, into the tiles that
 /// `TransposedTiling` describes. Gives them, and the tasks for each of those
-/// across the outputs.
+/// across the outputs. `ends` is null unless the product is routed.
 std::pair<mlir::Value, mlir::Value>
 launchTiling(mlir::ImplicitLocOpBuilder &b, mlir::ModuleOp kernels,
-             const VectorUnit &unit, TensorValue input, mlir::Value rows,
-             int64_t width);
+             const VectorUnit &unit, TensorValue input, mlir::Value ends,
+             mlir::Value rows, int64_t width);
 
 /// The kernel `name`, for which `generate` is called unless it exists.
 mlir::SymbolRefAttr

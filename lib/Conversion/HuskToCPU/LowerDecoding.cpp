@@ -9,7 +9,8 @@
 using namespace mlir;
 using namespace husk;
 
-/// Up to so many rows, decoding for each takes less time than a tile.
+/// Up to so many rows, decoding for each takes less time than a tile. So it
+/// does if the rows are no more than the matrices that they are routed to.
 static constexpr int64_t kMaxSingleRows = 2;
 /// The least elements that are worth waking another thread for.
 static constexpr int64_t kGrain = 16384;
@@ -57,8 +58,8 @@ void Lowering::launch(StringRef suffix, Generator generate, Value tasks,
   SmallVector<Value> inputs = {input};
   llvm::append_range(inputs, tensors);
   SymbolRefAttr kernel = getKernel(suffix, generate);
-  LaunchOp::create(b, kernel, tasks, constant(ceilDiv(kGrain, work)), scalars,
-                   inputs, ValueRange{result, fault});
+  launchGroups(b, kernel, op.getEnds(), tasks, constant(ceilDiv(kGrain, work)),
+               scalars, inputs, {result, fault});
   reportKernel(op, kernel.getLeafReference());
 }
 
@@ -72,7 +73,7 @@ void Lowering::multiplyRows(Value rows) {
                    constant(kMaxSingleRows), ValueRange(), op.getInput(),
                    floats);
   Value tasks = b.createOrFold<arith::MulIOp>(
-      b.createOrFold<arith::MinSIOp>(rows, constant(1)),
+      b.createOrFold<arith::MinSIOp>(rows, constant(op.getNumMatrices())),
       constant(op.getSize(0) / outputs));
   launch("_row", generateDecodingRowKernel, tasks, outputs * op.getSize(1),
          rows, floats);
@@ -80,8 +81,8 @@ void Lowering::multiplyRows(Value rows) {
 
 void Lowering::multiplyTiles(Value rows) {
   constexpr int64_t kOutputs = TransposedTiling::kTaskColumns;
-  auto [tiles, tasksDown] =
-      launchTiling(b, kernels, spec.unit, op.getInput(), rows, op.getSize(1));
+  auto [tiles, tasksDown] = launchTiling(b, kernels, spec.unit, op.getInput(),
+                                         op.getEnds(), rows, op.getSize(1));
   Value tasks = b.createOrFold<arith::MulIOp>(
       tasksDown, constant(ceilDiv(op.getSize(0), kOutputs)));
   launch("_tiles", generateDecodingTileKernel, tasks, kOutputs * op.getSize(1),
@@ -106,8 +107,9 @@ void Lowering::lower() {
            op.getInput());
   } else {
     // One of the two has no rows, and so no tasks.
-    Value isFew = b.createOrFold<arith::CmpIOp>(arith::CmpIPredicate::sle, rows,
-                                                constant(kMaxSingleRows));
+    Value isFew = b.createOrFold<arith::CmpIOp>(
+        arith::CmpIPredicate::sle, rows,
+        constant(std::max(kMaxSingleRows, op.getNumMatrices())));
     Value few = b.createOrFold<arith::SelectOp>(isFew, rows, constant(0));
     if (!matchPattern(isFew, m_One()))
       multiplyTiles(b.createOrFold<arith::SubIOp>(rows, few));

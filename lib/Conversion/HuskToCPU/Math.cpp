@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Math.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 #include <numbers>
 
@@ -31,6 +32,27 @@ Expr husk::findGreatestLane(Expr x) {
     x = x.shuffle(x, llvm::to_vector(llvm::seq(lanes)))
             .max(x.shuffle(x, llvm::to_vector(llvm::seq(lanes, 2 * lanes))));
   return x[0];
+}
+
+Expr husk::hasAnyBit(KernelBuilder &b, Expr x) {
+  return b.emit<vector::ReductionOp>(
+      vector::CombiningKind::OR,
+      b.emit<arith::CmpIOp>(arith::CmpIPredicate::ne, x, x.like(0.0)));
+}
+
+Expr husk::computeDecay(KernelBuilder &b, Expr x) {
+  // NaN stays NaN. The sum has the nearest integer, plus the exponent's bias,
+  // in its low bits.
+  x = x * x.like(std::numbers::log2e);
+  x = b.select(x < x.like(-127.0), x.like(-127.0), x);
+  Expr magic = x.like(0x1.8p23 + 127), sum = x + magic,
+       rest = x - (sum - magic);
+  // A fit of 2^rest from -1/2 to 1/2, to within 1e-7.
+  Expr power = x.like(1.32646988e-3);
+  for (double factor :
+       {9.67150882e-3, 5.55073378e-2, 2.40222421e-1, 6.93146978e-1, 1.0})
+    power = b.fma(power, rest, x.like(factor));
+  return power * (sum.bitcast(b.getI32Type()) << 23).bitcast(b.getF32Type());
 }
 
 Expr husk::sumLanes(KernelBuilder &b, Expr x) {

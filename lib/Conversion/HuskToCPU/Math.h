@@ -14,6 +14,10 @@ namespace husk {
 Expr computeActivation(KernelBuilder &b, Activation activation, Expr x);
 /// The greatest of a number of lanes that is a power of two, as a scalar.
 Expr findGreatestLane(Expr x);
+/// Whether some lane of integers is not zero.
+Expr hasAnyBit(KernelBuilder &b, Expr x);
+/// `exp(x)` for `x <= 0`, in half the instructions. It is zero below 2^-126.
+Expr computeDecay(KernelBuilder &b, Expr x);
 /// The sum of the lanes, as a scalar.
 Expr sumLanes(KernelBuilder &b, Expr x);
 

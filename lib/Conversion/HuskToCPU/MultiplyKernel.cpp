@@ -22,7 +22,8 @@ namespace {
 /// once, into the stage, and then multiplied by tiles of a few rows each.
 class MultiplyKernel {
 public:
-  MultiplyKernel(KernelBuilder &b, const KernelSpec &spec)
+  MultiplyKernel(KernelBuilder &b, const KernelSpec &spec,
+                 const RowGroup &group)
       : b(b), spec(spec), bandPanels(spec.getBandRows() / kPanelRows),
         numRows(b.argument("rows")), numOutputs(b.argument("outputs")),
         begin(b.argument("first") * bandPanels),
@@ -32,7 +33,8 @@ public:
         output(b.argument("output")),
         blocks(b, spec.layout, b.argument("columns")),
         scratch(b, spec, blocks, b.argument("scratch"), numRows),
-        decoder(b, spec, blocks, b.argument("weight")),
+        decoder(b, spec, blocks, b.argument("weight"),
+                group.getFirstPanel(numOutputs)),
         sums(b.allocate(kSweepRows * spec.getBandRows())),
         product(b, spec, decoder, scratch, sums, b.allocate(kStageWords)) {}
 
@@ -258,6 +260,15 @@ void husk::generateMultiplyKernel(ModuleOp module, StringRef name,
       {{"scratch", types.getI32Type()},
        {"weight", types.getI8Type()},
        {"bias", stored},
-       {"output", spec.isIntegerProduct() ? types.getI32Type() : stored}});
-  MultiplyKernel(builder, spec).generate();
+       {"output", spec.isIntegerProduct() ? types.getI32Type() : stored}},
+      spec.isRouted);
+  Expr outputs = builder.argument("outputs");
+  forEachGroup(
+      builder, [&](Expr) { return outputs.ceilDiv(spec.getBandRows()); },
+      outputs,
+      [&](const RowGroup &group) {
+        group.enterRows("output", outputs);
+        Scratch::enter(group, spec.layout);
+        MultiplyKernel(builder, spec, group).generate();
+      });
 }

@@ -236,6 +236,13 @@ void husk::generatePrepareKernel(ModuleOp module, StringRef name,
       module, name, spec.unit, {"rows", "columns"},
       {{"input", KernelBuilder::getStorageType(spec.activation)},
        {"weight", types.getI8Type()},
-       {"scratch", types.getI32Type()}});
-  PrepareKernel(builder, spec).generate();
+       {"scratch", types.getI32Type()}},
+      spec.isRouted);
+  forEachGroup(
+      builder, [](Expr rows) { return rows; }, {},
+      [&](const RowGroup &group) {
+        group.enterRows("input", builder.argument("columns"));
+        Scratch::enter(group, spec.layout);
+        PrepareKernel(builder, spec).generate();
+      });
 }

@@ -34,10 +34,16 @@ public:
 
   /// The size of the buffer, for each row of the input.
   static int64_t getRowWords(const PackedLayout &layout, int64_t columns) {
-    int64_t block = layout.getBlockColumns();
     return layout.getNumGroups(columns) * layout.getBlocksPerGroup(columns) *
-               (block + kPasses * (NumFields + block / 2)) +
+               getBlockWords(layout) +
            1;
+  }
+  /// Makes the argument "scratch" that of `group`.
+  static void enter(const RowGroup &group, const PackedLayout &layout) {
+    group.enterRows("scratch",
+                    Blocks(group.b, layout, group.b.argument("columns")).count *
+                            getBlockWords(layout) +
+                        1);
   }
 
   /// The records of one tile.
@@ -80,6 +86,11 @@ public:
   Expr buffer;
 
 private:
+  static int64_t getBlockWords(const PackedLayout &layout) {
+    int64_t block = layout.getBlockColumns();
+    return block + kPasses * (NumFields + block / 2);
+  }
+
   int64_t blockColumns;
   Expr tileRows, rows, numBlocks, numRecords;
 };

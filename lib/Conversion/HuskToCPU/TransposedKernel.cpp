@@ -18,15 +18,15 @@ namespace {
 /// floats and turned.
 class TransposedKernel final : public FloatProduct {
 public:
-  TransposedKernel(KernelBuilder &b, const KernelSpec &spec)
+  TransposedKernel(KernelBuilder &b, const KernelSpec &spec,
+                   const RowGroup &group)
       : FloatProduct(b, spec.unit, b.argument("outputs")), spec(spec),
         blockSteps(spec.layout.getBlockColumns() / kStepColumns),
         output(b.argument("output")),
         blocks(b, spec.layout, b.argument("columns")),
-        decoder(b, spec, blocks, b.argument("weight")),
+        decoder(b, spec, blocks, b.argument("weight"),
+                group.getFirstPanel(b.argument("outputs"))),
         numSteps(blocks.count * blockSteps) {}
-
-  Expr countTasks() const { return numSteps.ceilDiv(kTaskSteps); }
 
 private:
   void decodeStep(Expr panel, Expr step, Expr place);
@@ -95,7 +95,15 @@ void husk::generateTransposedKernel(ModuleOp module, StringRef name,
       module, name, spec.unit, {"rows", "outputs", "columns"},
       {{"tiles", types.getF32Type()},
        {"weight", types.getI8Type()},
-       {"output", KernelBuilder::getStorageType(spec.activation)}});
-  TransposedKernel kernel(builder, spec);
-  kernel.generate(kernel.countTasks());
+       {"output", KernelBuilder::getStorageType(spec.activation)}},
+      spec.isRouted);
+  Expr columns = builder.argument("columns");
+  Expr tasks = (Blocks(builder, spec.layout, columns).count *
+                (spec.layout.getBlockColumns() / kStepColumns))
+                   .ceilDiv(kTaskSteps);
+  FloatProduct::forEachGroup(
+      builder, spec.unit, builder.argument("outputs"), columns, tasks,
+      [&](const RowGroup &group) {
+        TransposedKernel(builder, spec, group).generate(tasks);
+      });
 }

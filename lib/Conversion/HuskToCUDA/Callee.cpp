@@ -37,9 +37,19 @@ Value Callee::divideUp(Value count, int64_t divisor) {
       compute<arith::AddIOp>(count, size(divisor - 1)), size(divisor));
 }
 
+Value Callee::countTiles(Value rows, int64_t tileRows) {
+  if (!ends || tileRows == 1)
+    return divideUp(rows, tileRows);
+  // Each group may end with a tile that it does not fill, and so may the rows
+  // that are in none.
+  return compute<arith::AddIOp>(
+      compute<arith::FloorDivSIOp>(rows, size(tileRows)),
+      compute<arith::MinSIOp>(rows, size(getShape(ends)[0] + 1)));
+}
+
 void Callee::launch(const Twine &name, function_ref<void(StringRef)> generate,
                     const Launch &launch) {
-  kernel = b.getStringAttr(name);
+  kernel = b.getStringAttr((ends && launch.routes ? "routed_" : "") + name);
   if (!target.kernels.lookupSymbol(kernel))
     generate(kernel);
   auto toValues = [&](Sizes sizes) {
@@ -49,11 +59,16 @@ void Callee::launch(const Twine &name, function_ref<void(StringRef)> generate,
   SmallVector<Value> blocks = toValues(launch.grid);
   while (blocks.size() < 3)
     blocks.push_back(constant(1));
+  SmallVector<Value> scalars = toValues(launch.scalars), inputs(launch.inputs);
+  if (ends && launch.routes) {
+    scalars.push_back(constant(getShape(ends)[0]));
+    inputs.insert(inputs.begin(), ends);
+  }
   GPULaunchOp::create(b,
                       SymbolRefAttr::get(target.kernels.getSymNameAttr(),
                                          FlatSymbolRefAttr::get(kernel)),
-                      blocks[0], blocks[1], blocks[2], toValues(launch.scalars),
-                      launch.inputs, launch.outputs, launch.counts);
+                      blocks[0], blocks[1], blocks[2], scalars, inputs,
+                      launch.outputs, launch.counts);
 }
 
 FlatSymbolRefAttr Callee::finish(StringRef name, ValueRange results) {

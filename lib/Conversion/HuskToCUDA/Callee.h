@@ -28,6 +28,8 @@ public:
     Sizes grid, scalars;
     mlir::ValueRange inputs, outputs;
     bool counts = false;
+    /// Whether it is given `ends`, if there are any.
+    bool routes = false;
   };
 
   Callee(Target &target, mlir::Location location, mlir::TypeRange arguments);
@@ -43,6 +45,8 @@ public:
     return b.createOrFold<Op>(toValue(lhs), toValue(rhs));
   }
   mlir::Value divideUp(mlir::Value count, int64_t divisor);
+  /// The most tiles that `rows` rows can take.
+  mlir::Value countTiles(mlir::Value rows, int64_t tileRows);
 
   /// Calls `generate` unless the kernel `name` exists.
   void launch(const llvm::Twine &name,
@@ -54,6 +58,8 @@ public:
 
   Target &target;
   TorchBuilder b;
+  /// Null unless its product is routed.
+  mlir::Value ends;
   /// The one that was launched last.
   mlir::StringAttr kernel;
 

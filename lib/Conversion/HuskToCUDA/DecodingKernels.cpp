@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Common/ElementGenerator.h"
+#include "Routing.h"
 #include "SquareProduct.h"
 
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -35,10 +36,11 @@ class ThreadReader final : public ElementTarget {
 public:
   ThreadReader(gpu::GPUModuleOp module, StringRef name, DecodeOp op,
                ArrayRef<std::string> scalars = {})
-      : b(module, name, scalars, listBuffers(op)), op(op) {}
+      : b(module, name, scalars, listBuffers(op), bool(op.getEnds())), op(op) {}
 
   Expr read(Expr row, Expr first) {
-    return generateChunk(b, op, *this, {1, lanes, 1, lanes}, first, row)[0];
+    return generateChunk(b, op, *this, {1, lanes, 1, lanes}, first,
+                         matrix ? matrix * rows + row : row)[0];
   }
 
   Expr load(unsigned tensor, Type element, Expr start, int64_t count,
@@ -72,9 +74,14 @@ public:
 
   DeviceBuilder b;
   DecodeOp op;
+  /// Null, or the one whose rows are read.
+  Expr matrix;
   Type activation = op.getType().getElementType();
   int64_t bytes = getBytes(activation), rows = op.getSize(0),
           columns = op.getSize(1), lanes = std::gcd<int64_t>(columns, 8);
+  /// Of the input of a tile, which is whole vectors.
+  int64_t width = static_cast<int64_t>(
+      llvm::alignTo(columns, DeviceBuilder::kVectorBytes / bytes));
   int64_t alignment = std::min(lanes * bytes, DeviceBuilder::kVectorBytes);
 };
 
@@ -83,9 +90,7 @@ public:
   explicit TileKernel(ThreadReader &reader)
       : SquareProduct(
             reader.b, reader.activation, getDecodingTileRows(reader.activation),
-            reader.b.integer(reader.columns),
-            reader.b.integer(llvm::alignTo(
-                reader.columns, DeviceBuilder::kVectorBytes / reader.bytes))),
+            reader.b.integer(reader.columns), reader.b.integer(reader.width)),
         reader(reader) {}
 
 private:
@@ -120,7 +125,15 @@ void TileKernel::decode(Expr first) {
 void generateDecodingTileKernel(gpu::GPUModuleOp module, StringRef name,
                                 DecodeOp op) {
   ThreadReader reader(module, name, op, {"rows"});
-  TileKernel(reader).generate();
+  DeviceBuilder &b = reader.b;
+  enterGroup(b,
+             {"output", reader.activation, b.integer(reader.rows),
+              getDecodingTileRows(reader.activation)},
+             [&](const RowGroup &group) {
+               group.enterRows("input", b.integer(reader.width * reader.bytes));
+               reader.matrix = group.matrix;
+               TileKernel(reader).generate();
+             });
 }
 
 void generateDecodingRowKernel(gpu::GPUModuleOp module, StringRef name,

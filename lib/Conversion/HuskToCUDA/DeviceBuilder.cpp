@@ -14,12 +14,17 @@ static constexpr unsigned kGlobalSpace = 1, kSharedSpace = 3;
 
 DeviceBuilder::DeviceBuilder(gpu::GPUModuleOp module, StringRef name,
                              ArrayRef<std::string> scalars,
-                             ArrayRef<std::string> buffers)
-    : ExprBuilder(module.getLoc(), module.getBody(), module.getBody()->end()) {
-  SmallVector<Type> types(scalars.size(), getI32Type());
-  types.append(buffers.size(), getType<LLVM::LLVMPointerType>(kGlobalSpace));
+                             ArrayRef<std::string> buffers, bool isRouted)
+    : ExprBuilder(module.getLoc(), module.getBody(), module.getBody()->end()),
+      isRouted(isRouted) {
+  SmallVector<std::string> names(scalars);
+  if (isRouted)
+    names.append({"groups", "ends"});
+  llvm::append_range(names, buffers);
+  SmallVector<Type> types(scalars.size() + isRouted, getI32Type());
+  types.resize(names.size(), getType<LLVM::LLVMPointerType>(kGlobalSpace));
   function = gpu::GPUFuncOp::create(*this, name, getFunctionType(types, {}));
-  for (StringRef own : llvm::concat<const std::string>(scalars, buffers))
+  for (StringRef own : names)
     nameArgument(function.front(), own);
   function->setAttr(gpu::GPUDialect::getKernelFuncAttrName(), getUnitAttr());
   function.setKnownBlockSize(ArrayRef<int32_t>{kThreads, 1, 1});
@@ -38,6 +43,8 @@ Expr DeviceBuilder::getThread() {
 }
 
 Expr DeviceBuilder::getBlock(gpu::Dimension axis) {
+  if (blockX && axis == gpu::Dimension::x)
+    return blockX;
   return toInteger(gpu::BlockIdOp::create(*this, axis));
 }
 

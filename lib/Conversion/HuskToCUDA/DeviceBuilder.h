@@ -19,10 +19,11 @@ public:
   static constexpr int64_t kThreads = 128, kWarpSize = 32, kVectorBytes = 16;
 
   /// Adds to `module` a kernel of the integers `scalars`, and then of
-  /// `buffers`, which are pointers to global memory.
+  /// `buffers`, which are pointers to global memory. A routed kernel has the
+  /// last integer "groups", and the first buffer "ends".
   DeviceBuilder(mlir::gpu::GPUModuleOp module, llvm::StringRef name,
                 llvm::ArrayRef<std::string> scalars,
-                llvm::ArrayRef<std::string> buffers);
+                llvm::ArrayRef<std::string> buffers, bool isRouted = false);
 
   Expr integer(int64_t value) {
     return constant(getI32Type(), static_cast<double>(value));
@@ -30,6 +31,8 @@ public:
   Expr real(double value) { return constant(getF32Type(), value); }
   Expr getThread();
   Expr getBlock(mlir::gpu::Dimension axis);
+  /// From here on, that is the block's place along the first axis.
+  void renumberBlock(Expr number) { blockX = number; }
   Expr getNumBlocks(mlir::gpu::Dimension axis);
   /// The start of the block's shared memory, at a multiple of 1024. It has the
   /// most `bytes` that have been asked for.
@@ -122,10 +125,13 @@ public:
   }
   Expr toWord(Expr pair) { return pair.bitcast(getI32Type())[0]; }
 
+  const bool isRouted;
+
 private:
   Expr toInteger(mlir::Value index);
 
   mlir::gpu::GPUFuncOp function;
+  Expr blockX;
 };
 
 inline int64_t getBytes(mlir::Type type) {

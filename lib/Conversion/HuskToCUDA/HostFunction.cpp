@@ -18,6 +18,10 @@ HostFunction::HostFunction(Target &target, Location location,
       rows(constant(1)), outputs(cast<PackedType>(weight.getType()).getRows()),
       columns(cast<PackedType>(weight.getType()).getColumns()),
       tiles(spec.layout.getNumTiles(columns)) {
+  if (spec.isRouted) {
+    ends = getArguments().back();
+    outputs = spec.matrixRows;
+  }
   bool isIndices = input.getType().getElementType().isInteger(64);
   for (auto [dim, own] : llvm::enumerate(getShape(input).drop_back(!isIndices)))
     rows = compute<arith::MulIOp>(
@@ -99,7 +103,7 @@ SmallVector<Value> HostFunction::multiplyAll(Tier tier,
   // Another tensor takes the place of one that is not needed, and is not used.
   int64_t blocks = 0;
   for (auto [own, bias] : factors) {
-    int64_t width = cast<PackedType>(own.getType()).getRows();
+    int64_t width = ends ? outputs : cast<PackedType>(own.getType()).getRows();
     blocks += ceilDiv(width, kBlockRows);
     scalars.append({size(width), size(bias ? 1 : 0)});
     inputs.append({own, bias ? bias : own});
@@ -127,16 +131,17 @@ SmallVector<Value> HostFunction::multiplyAll(Tier tier,
                : results.front()};
   llvm::append_range(written, results);
   launch(name, generateMultiplyKernel,
-         {{divideUp(rows, tier.tileRows), size(blocks), size(tier.splits)},
+         {{countTiles(rows, tier.tileRows), size(blocks), size(tier.splits)},
           scalars,
           inputs,
           written,
-          /*counts=*/true});
+          /*counts=*/true,
+          /*routes=*/true});
   return results;
 }
 
 FlatSymbolRefAttr HostFunction::multiply(Tier tier) {
-  Value bias = getArguments().size() > 2 ? getArguments()[2] : Value();
+  Value bias = getArguments().size() > 2 && !ends ? getArguments()[2] : Value();
   return finish("multiply", multiplyAll(tier, Factor{weight, bias}, {}));
 }
 
@@ -187,10 +192,12 @@ FlatSymbolRefAttr HostFunction::multiplyTransposed(Tier tier) {
                    getType(width));
   Value result = allocate(columns, spec.activation);
   launch("transposed_" + suffix, generateTransposedKernel,
-         {{divideUp(rows, tier.tileRows), size(tiles)},
+         {{countTiles(rows, tier.tileRows), size(tiles)},
           {rows, size(outputs), size(columns), size(width), size(tiles)},
           {operand, weight},
-          result});
+          result,
+          /*counts=*/false,
+          /*routes=*/true});
   return finish("multiply_transposed", result);
 }
 

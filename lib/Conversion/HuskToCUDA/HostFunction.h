@@ -21,7 +21,8 @@ public:
                mlir::TypeRange arguments);
 
   /// Call one of these, once. For these the input is a matrix, or a list of
-  /// indices, and after the weight comes any bias.
+  /// indices, and after the weight comes any bias, or the ends of a routed
+  /// product.
   mlir::FlatSymbolRefAttr lookUp();
   mlir::FlatSymbolRefAttr multiply(Tier tier);
   mlir::FlatSymbolRefAttr multiplySparse();

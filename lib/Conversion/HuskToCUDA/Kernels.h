@@ -38,13 +38,18 @@ struct KernelSpec {
   /// The weights that one launch multiplies the input by.
   int64_t weights = 1;
   std::optional<Epilogue> epilogue = std::nullopt;
+  /// Whether it has the arguments that `enterGroup` needs. Then its launch
+  /// needs the rows of one matrix.
+  bool isRouted = false;
+  int64_t matrixRows = 0;
 
   /// Whether the four warps multiply together, through `wgmma`.
   bool usesWarpgroups() const {
     return capability == 90 && tileRows == kTallTile;
   }
   /// Whether a kernel can start while the one before it in the stream ends.
-  bool canOverlap() const { return capability >= kFirstToOverlap; }
+  /// A routed one would not know which weights to fetch.
+  bool canOverlap() const { return capability >= kFirstToOverlap && !isRouted; }
   /// Of one stage of shared memory, and of the input's tile within it.
   int64_t getStageBytes() const {
     int64_t bytes = getInputBytes() + kWarps * layout.getTileBytes();

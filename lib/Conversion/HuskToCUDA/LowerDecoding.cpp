@@ -19,6 +19,8 @@ static FlatSymbolRefAttr launch(Callee &callee, DecodeOp op, const Twine &name,
                                 DecodingGenerator *generate) {
   TorchBuilder &b = callee.b;
   SmallVector<Value> inputs = llvm::to_vector_of<Value>(callee.getArguments());
+  if (op.getEnds())
+    callee.ends = inputs.pop_back_val();
   for (Value &tensor : llvm::drop_begin(inputs))
     tensor = getMemory(b, cast<TensorValue>(tensor));
   husk::TensorType type = op.getType();
@@ -31,7 +33,7 @@ static FlatSymbolRefAttr launch(Callee &callee, DecodeOp op, const Twine &name,
   if (generate == generateDecodingRowKernel) {
     grid = {callee.size(ceilDiv(op.getSize(0), kWarps)), rows};
   } else if (generate == generateDecodingTileKernel) {
-    grid = {callee.divideUp(rows, getDecodingTileRows(element)),
+    grid = {callee.countTiles(rows, getDecodingTileRows(element)),
             callee.size(ceilDiv(op.getSize(0), SquareProduct::kSide))};
     scalars = {rows};
     int64_t width = llvm::alignTo(op.getSize(1), DeviceBuilder::kVectorBytes /
@@ -43,7 +45,7 @@ static FlatSymbolRefAttr launch(Callee &callee, DecodeOp op, const Twine &name,
   }
   callee.launch(
       name, [&](StringRef own) { generate(callee.target.kernels, own, op); },
-      {grid, scalars, inputs, result});
+      {grid, scalars, inputs, result, /*counts=*/false, /*routes=*/true});
   return callee.finish("decode", result);
 }
 
@@ -54,6 +56,8 @@ void Lowering::lower(DecodeOp op) {
   expandMath(op);
   SmallVector<Type> types = {flat.type};
   llvm::append_range(types, op.getTensors().getTypes());
+  SmallVector<Value> ends(bool(op.getEnds()), op.getEnds());
+  llvm::append_range(types, ValueRange(ends).getTypes());
 
   Callees callees;
   auto add = [&](StringRef suffix, DecodingGenerator *generate) {
@@ -65,6 +69,8 @@ void Lowering::lower(DecodeOp op) {
   bool isKnown = matchPattern(flat.rows, m_ConstantInt(&rows));
   if (op.isLookup()) {
     add("_lookup", generateDecodingLookupKernel);
+  } else if (op.getEnds()) {
+    add("_tiles", generateDecodingTileKernel);
   } else {
     if (!isKnown || rows.sle(kMaxSingleRows))
       add("_row", generateDecodingRowKernel);
@@ -77,8 +83,9 @@ void Lowering::lower(DecodeOp op) {
   auto call = CheckedCallOp::create(
       b, flat.getResultType(), b.getArrayAttr(callees.functions),
       b.getDenseI64ArrayAttr(callees.limits), op.getUnfusedAttr(), flat.input,
-      op.getTensors(), ValueRange(), ValueRange(), ValueRange(),
-      op.getSources(), DenseI64ArrayAttr(), callees.kernel, op.getRowsAttr());
+      op.getTensors(), ends, ValueRange(), ValueRange(), op.getSources(),
+      DenseI64ArrayAttr(), callees.kernel,
+      op.getEnds() ? nullptr : op.getRowsAttr());
   flat.replace(b, call.getResult(0));
 }
 

@@ -34,8 +34,11 @@ SmallVector<Tier> Lowering::findTiers(WeightUse use, const KernelSpec &spec,
   if (isa<DequantRowsOp>(use.op) || use.pack.getSparse())
     return {Tier()};
   PackedType type = use.pack.getType();
+  auto routed = dyn_cast<RoutedMatmulOp>(use.op);
   SmallVector<Tier> tiers =
-      use.isTransposed()
+      routed ? planRoutedTiers(spec, getShape(routed.getEnds())[0],
+                               type.getColumns(), use.isTransposed())
+      : use.isTransposed()
           ? planTransposedTiers(spec)
           : planTiers(spec, type.getRows(), type.getColumns(), tuning);
   APInt known;
@@ -105,8 +108,42 @@ void FlatUse::replace(TorchBuilder &b, Value result) {
   use.op->erase();
 }
 
+void Lowering::lowerRouted(WeightUse use) {
+  auto op = cast<RoutedMatmulOp>(use.op);
+  PackOp pack = use.pack;
+  TorchBuilder b(op.getLoc(), op);
+  FlatUse flat(b, use, getWidth(op.getInput().getType()));
+  KernelSpec spec{{pack.getLayoutAttr().getValue()},
+                  use.getActivation(),
+                  target.capability};
+  spec.isRouted = true;
+  spec.matrixRows = op.getMatrixRows();
+  SmallVector<Type> types = {flat.type, pack.getType(), op.getEnds().getType()};
+  Callees callees;
+  for (Tier tier : findTiers(use, spec, flat.rows)) {
+    HostFunction host(target, op.getLoc(), spec, types);
+    callees.functions.push_back(op.getTransposed()
+                                    ? host.multiplyTransposed(tier)
+                                    : host.multiply(tier));
+    callees.limits.push_back(tier.maxRows);
+    callees.kernel = callees.kernel ? callees.kernel : host.kernel;
+  }
+  callees.limits.pop_back();
+  pack->setAttr(kKernelAttr, callees.kernel);
+  auto call = CheckedCallOp::create(
+      b, flat.getResultType(), b.getArrayAttr(callees.functions),
+      b.getDenseI64ArrayAttr(callees.limits),
+      isFrozen ? nullptr : pack.getUnfusedAttr(), flat.input, ValueRange{pack},
+      op.getEnds(), ValueRange(), ValueRange(),
+      isFrozen ? ValueRange() : ValueRange(pack.getSources()),
+      DenseI64ArrayAttr(), callees.kernel, IntegerAttr());
+  flat.replace(b, call.getResult(0));
+}
+
 void Lowering::lower(WeightUse use) {
   auto [op, pack] = use;
+  if (isa<RoutedMatmulOp>(op))
+    return lowerRouted(use);
   TorchBuilder b(op->getLoc(), op);
   auto product = dyn_cast<DequantMatmulOp>(op);
   FlatUse flat(b, use,

@@ -39,6 +39,7 @@ private:
                                           mlir::StringAttr kernel);
   Callees launchProducts(GroupOp group, mlir::ValueRange operands);
   Callees launchGroup(GroupOp group, mlir::ValueRange operands);
+  void lowerRouted(WeightUse use);
   void lowerEach(GroupOp group);
 
   mlir::ModuleOp module;

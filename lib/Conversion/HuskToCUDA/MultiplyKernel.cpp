@@ -3,6 +3,7 @@
 
 #include "Plan.h"
 #include "ProductResults.h"
+#include "Routing.h"
 #include "TileProduct.h"
 
 using namespace mlir;
@@ -19,8 +20,8 @@ namespace {
 /// the weight. While one stage is multiplied, the others are in flight.
 class MultiplyKernel {
 public:
-  MultiplyKernel(gpu::GPUModuleOp module, StringRef name,
-                 const KernelSpec &spec);
+  MultiplyKernel(const RowGroup &group, const KernelSpec &spec)
+      : group(group), spec(spec) {}
   void generate();
 
 private:
@@ -33,13 +34,15 @@ private:
                 warp * spec.layout.getTileBytes() + spec.getInputBytes());
   }
 
+  const RowGroup &group;
   const KernelSpec &spec;
   int64_t stageBytes = spec.getStageBytes(), ahead = spec.stages - 1;
-  DeviceBuilder b;
+  DeviceBuilder &b = group.b;
   Expr rows = b.argument("rows"), width = b.argument("width"),
        tiles = b.argument("tiles"), input = b.argument("input");
   ProductResults results{b, spec};
-  Weight weight{b, spec.layout, results.weight, tiles};
+  Weight weight{b, spec.layout, results.weight, tiles,
+                group.getFirstStrip(results.outputs)};
 
   Expr thread = b.getThread(), lane = thread & (Layout::kLanes - 1),
        warp = thread / Layout::kLanes;
@@ -56,13 +59,6 @@ private:
 };
 
 } // namespace
-
-MultiplyKernel::MultiplyKernel(gpu::GPUModuleOp module, StringRef name,
-                               const KernelSpec &spec)
-    : spec(spec), b(module, name, ProductResults::listScalars(spec),
-                    ProductResults::listBuffers(spec)) {
-  b.setResidentBlocks(planResidentBlocks(spec));
-}
 
 /// Rows and columns past the input's end become zeros.
 void MultiplyKernel::fetchInput(Expr stage, Expr tile) {
@@ -175,7 +171,17 @@ void MultiplyKernel::generate() {
 
 void generateMultiplyKernel(gpu::GPUModuleOp module, StringRef name,
                             const KernelSpec &spec) {
-  MultiplyKernel(module, name, spec).generate();
+  DeviceBuilder b(module, name, ProductResults::listScalars(spec),
+                  ProductResults::listBuffers(spec), spec.isRouted);
+  b.setResidentBlocks(planResidentBlocks(spec));
+  enterGroup(
+      b, {"output0", spec.getResult(), b.argument("outputs0"), spec.tileRows},
+      [&](const RowGroup &group) {
+        group.enterRows("input",
+                        b.argument("width") * getBytes(spec.getOperand()));
+        ProductResults::enter(group);
+        MultiplyKernel(group, spec).generate();
+      });
 }
 
 } // namespace husk::cuda

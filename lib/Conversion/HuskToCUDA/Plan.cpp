@@ -171,4 +171,24 @@ SmallVector<Tier> planTransposedTiers(const KernelSpec &spec) {
   return {fused, {}};
 }
 
+SmallVector<Tier> planRoutedTiers(const KernelSpec &spec, int64_t matrices,
+                                  int64_t inputs, bool isTransposed) {
+  if (isTransposed)
+    return {{kAnyRows, planTransposedTiers(spec).front().tileRows}};
+  // The choices of one token are so many groups of one row, and share out K.
+  constexpr int64_t kChoices = 8;
+  bool isFloat = spec.activation.isF32();
+  int64_t outputs = spec.matrixRows * std::min(matrices, kChoices),
+          middle = isFloat ? 4 : 16;
+  SmallVector<Tier> tiers = {
+      planTier(spec, kChoices, isFloat ? 1 : 8, outputs, inputs),
+      planTier(spec, kAnyRows, middle, outputs, inputs),
+      planTier(spec, kAnyRows, 2 * middle, outputs, inputs)};
+  tiers[1].maxRows = middle * matrices + kChoices;
+  if (ceilDiv(spec.matrixRows, kBlockRows) >
+      launches::kCounters / (2 * kChoices))
+    tiers[0].splits = 1;
+  return tiers;
+}
+
 } // namespace husk::cuda

@@ -25,6 +25,11 @@ int64_t countMultiprocessors(int capability);
 /// Like `planTiers`, for a transposed product.
 llvm::SmallVector<Tier> planTransposedTiers(const KernelSpec &spec);
 
+/// Like those two, for a routed product with so many `matrices`.
+llvm::SmallVector<Tier> planRoutedTiers(const KernelSpec &spec,
+                                        int64_t matrices, int64_t inputs,
+                                        bool isTransposed);
+
 /// Whether cuBLAS can multiply by the decoded weight.
 bool canDecode(const KernelSpec &spec, int64_t outputs);
 

@@ -37,6 +37,17 @@ SmallVector<std::string> ProductResults::listBuffers(const KernelSpec &spec) {
   return names;
 }
 
+void ProductResults::enter(const RowGroup &group) {
+  if (!group.matrix)
+    return;
+  DeviceBuilder &b = group.b;
+  Expr blocks = b.getNumBlocks(Dimension::y);
+  group.enterRows("partial_sums", b.getNumBlocks(Dimension::z) * blocks *
+                                      (kBlockRows * kSumBytes));
+  b.rebind("counters",
+           b.at(b.argument("counters"), group.firstTile, blocks * 4));
+}
+
 ProductResults::ProductResults(DeviceBuilder &b, const KernelSpec &spec)
     : b(b), spec(spec), rows(b.argument("rows")),
       splits(b.getNumBlocks(Dimension::z)),

@@ -4,7 +4,7 @@
 #ifndef HUSK_LIB_CONVERSION_HUSKTOCUDA_PRODUCTRESULTS_H
 #define HUSK_LIB_CONVERSION_HUSKTOCUDA_PRODUCTRESULTS_H
 
-#include "Kernels.h"
+#include "Routing.h"
 
 namespace husk::cuda {
 
@@ -16,6 +16,8 @@ public:
   /// The names of the kernel's arguments.
   static llvm::SmallVector<std::string> listScalars(const KernelSpec &spec);
   static llvm::SmallVector<std::string> listBuffers(const KernelSpec &spec);
+  /// Gives `group` partial sums and counters of its own.
+  static void enter(const RowGroup &group);
 
   ProductResults(DeviceBuilder &b, const KernelSpec &spec);
 

@@ -13,7 +13,7 @@ using Layout = FragmentLayout;
 Expr Weight::getStrip(Expr strip) const {
   Expr header = tiles * (layout.getSourceBytes() + layout.getFactorBytes()) +
                 layout.getOrderStart();
-  return b.at(b.at(start, header), strip,
+  return b.at(b.at(start, header), firstStrip ? firstStrip + strip : strip,
               tiles * layout.getTileBytes() + layout.getTilesOffset());
 }
 

@@ -11,8 +11,11 @@ namespace husk::cuda {
 /// The parts of a packed weight in global memory.
 class Weight {
 public:
-  Weight(DeviceBuilder &b, const FragmentLayout &layout, Expr start, Expr tiles)
-      : b(b), layout(layout), start(start), tiles(tiles) {}
+  /// Strips count from `firstStrip` on, unless that is null.
+  Weight(DeviceBuilder &b, const FragmentLayout &layout, Expr start, Expr tiles,
+         Expr firstStrip = {})
+      : b(b), layout(layout), start(start), tiles(tiles),
+        firstStrip(firstStrip) {}
 
   Expr getTable() const { return start; }
   Expr getStrip(Expr strip) const;
@@ -28,7 +31,7 @@ public:
   const FragmentLayout &layout;
 
 private:
-  Expr start, tiles;
+  Expr start, tiles, firstStrip;
 };
 
 /// For each plane, its f32 in each of a lane's rows, or nothing.

@@ -1,6 +1,7 @@
 // The kernel of `input @ weight`, the gradient of a product's input.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Routing.h"
 #include "SquareProduct.h"
 #include "Tile.h"
 
@@ -17,10 +18,12 @@ namespace {
 /// copy.
 class TransposedKernel final : public SquareProduct {
 public:
-  TransposedKernel(DeviceBuilder &b, const KernelSpec &spec)
+  TransposedKernel(DeviceBuilder &b, const KernelSpec &spec,
+                   const RowGroup &group)
       : SquareProduct(b, spec.activation, spec.tileRows, b.argument("outputs"),
                       b.argument("width")),
-        weight(b, spec.layout, b.argument("weight"), b.argument("tiles")) {}
+        weight(b, spec.layout, b.argument("weight"), b.argument("tiles"),
+               group.getFirstStrip(inputs)) {}
 
 private:
   void decode(Expr first) override;
@@ -61,8 +64,14 @@ void generateTransposedKernel(gpu::GPUModuleOp module, StringRef name,
                               const KernelSpec &spec) {
   DeviceBuilder b(module, name,
                   {"rows", "outputs", "columns", "width", "tiles"},
-                  {"input", "weight", "output"});
-  TransposedKernel(b, spec).generate();
+                  {"input", "weight", "output"}, spec.isRouted);
+  enterGroup(b,
+             {"output", spec.activation, b.argument("columns"), spec.tileRows},
+             [&](const RowGroup &group) {
+               group.enterRows("input",
+                               b.argument("width") * getBytes(spec.activation));
+               TransposedKernel(b, spec, group).generate();
+             });
 }
 
 } // namespace husk::cuda

@@ -32,6 +32,59 @@ static Value convertOp(LinalgBuilder &b, DequantMatmulOp op,
   return b.convertAll(sums, type, result);
 }
 
+/// `weight` has a matrix for each of `ends`, in equally many rows.
+static Value multiplyGroups(LinalgBuilder &b, Value input, Value weight,
+                            Value ends, int64_t outputs, bool isTransposed) {
+  auto getLength = [](Value tensor) {
+    return cast<ShapedType>(tensor.getType()).getDimSize(0);
+  };
+  int64_t matrices = getLength(ends);
+  OpFoldResult rows = b.getSizes(input)[0];
+  using Subscripts = ArrayRef<ArrayRef<AffineExpr>>;
+  AffineExpr row, output, column;
+  bindDims(b.getContext(), row, output, column);
+  // Going through the groups, a row's own is the first that ends after it.
+  Value groups = b.loop(
+      ends, b.fill({rows}, b.index(matrices)),
+      AffineMap::inferFromExprList(Subscripts{{output}, {row}}, b.getContext()),
+      [&](ValueRange x) -> Value {
+        SmallVector<Value> at = b.getPositions(2);
+        Value isAfter = arith::CmpIOp::create(
+            b, arith::CmpIPredicate::sgt,
+            arith::IndexCastOp::create(b, b.getIndexType(), x[0]), at[0]);
+        return arith::SelectOp::create(
+            b, isAfter, arith::MinSIOp::create(b, at[1], x[1]), x[1]);
+      });
+  return b.loop(
+      {toFloats(b, input), groups},
+      b.fill({rows, b.getIndexAttr(outputs)}, b.constant(b.getF32Type(), 0)),
+      AffineMap::inferFromExprList(
+          Subscripts{{row, column}, {row}, {row, output}}, b.getContext()),
+      [&](ValueRange x) -> Value {
+        SmallVector<Value> at = b.getPositions(3);
+        Value group = arith::MinSIOp::create(b, x[1], b.index(matrices - 1));
+        Value top = arith::MulIOp::create(
+            b, group, b.index(getLength(weight) / matrices));
+        Value element = tensor::ExtractOp::create(
+            b, weight,
+            ValueRange{arith::AddIOp::create(b, top, at[1 + isTransposed]),
+                       at[2 - isTransposed]});
+        return arith::SelectOp::create(
+            b, arith::CmpIOp::create(b, arith::CmpIPredicate::eq, group, x[1]),
+            arith::AddFOp::create(b, x[2],
+                                  arith::MulFOp::create(b, x[0], element)),
+            x[2]);
+      });
+}
+
+static Value convertOp(LinalgBuilder &b, RoutedMatmulOp op,
+                       RoutedMatmulOp::Adaptor own) {
+  return b.convertAll(multiplyGroups(b, own.getInput(), own.getWeight(),
+                                     own.getEnds(), getWidth(op.getType()),
+                                     op.getTransposed()),
+                      b.getF32Type(), op.getType().getElementType());
+}
+
 static Value convertOp(LinalgBuilder &b, DequantRowsOp op,
                        DequantRowsOp::Adaptor own) {
   return b.convertAll(
@@ -41,7 +94,8 @@ static Value convertOp(LinalgBuilder &b, DequantRowsOp op,
 
 static Value convertOp(LinalgBuilder &b, DecodeOp op, DecodeOp::Adaptor own) {
   Type f32 = b.getF32Type();
-  Sizes sizes = {b.getIndexAttr(op.getSize(0)), b.getIndexAttr(op.getSize(1))};
+  Sizes sizes = {b.getIndexAttr(op.getNumMatrices() * op.getSize(0)),
+                 b.getIndexAttr(op.getSize(1))};
   Value weight = b.generate(sizes, f32, {}, [&](ValueRange) {
     Block &body = op.getBody().front();
     IRMapping scalars;
@@ -57,8 +111,10 @@ static Value convertOp(LinalgBuilder &b, DecodeOp op, DecodeOp::Adaptor own) {
     }
     return scalars.lookup(body.back().getOperand(0));
   });
-  Value result = op.isLookup()
-                     ? buildLookup(b, weight, 0, own.getInput(), /*wraps=*/true)
+  Value result =
+      op.isLookup()  ? buildLookup(b, weight, 0, own.getInput(), /*wraps=*/true)
+      : op.getEnds() ? multiplyGroups(b, own.getInput(), weight, own.getEnds(),
+                                      op.getSize(0), /*isTransposed=*/false)
                      : buildMatmul(b, toFloats(b, own.getInput()),
                                    b.permute(weight, {1, 0}));
   return b.convertAll(result, f32, op.getType().getElementType());
@@ -67,11 +123,21 @@ static Value convertOp(LinalgBuilder &b, DecodeOp op, DecodeOp::Adaptor own) {
 static Value convertOp(LinalgBuilder &b, AttentionOp op,
                        AttentionOp::Adaptor own) {
   Type result = op.getType().getElementType(), type = getComputeType(result);
-  auto widen = [&](Value tensor) { return b.convertAll(tensor, result, type); };
-  Attention attention{widen(own.getQuery()), widen(own.getKeys()),
-                      widen(own.getValues()), own.getMask(),
+  auto read = [&](Value stored, size_t number) {
+    stored = b.convertAll(stored, getElementTypeOrSelf(stored), type);
+    if (!own.getScales().empty())
+      stored = b.apply<arith::MulFOp>(stored, own.getScales()[number]);
+    return own.getSlots()
+               ? buildLookup(b, stored, 0, own.getSlots(), /*wraps=*/false)
+               : stored;
+  };
+  Attention attention{b.convertAll(own.getQuery(), result, type),
+                      read(own.getKeys(), 0),
+                      read(own.getValues(), 1),
+                      own.getMask(),
                       own.getScale() ? convertFloats(b, own.getScale(), type)
-                                     : Value()};
+                                     : Value(),
+                      op.getCausal()};
   return b.convertAll(attention.build(b), type, result);
 }
 
@@ -231,6 +297,7 @@ void husk::populateFusedOpPatterns(const TypeConverter &converter,
                                    RewritePatternSet &patterns) {
   patterns.add<ConvertFusedOp<AttentionOp>, ConvertFusedOp<DecodeOp>,
                ConvertFusedOp<DequantMatmulOp>, ConvertFusedOp<DequantRowsOp>,
-               ConvertFusedOp<MapOp>>(converter, module.getContext());
+               ConvertFusedOp<MapOp>, ConvertFusedOp<RoutedMatmulOp>>(
+      converter, module.getContext());
   patterns.add<ConvertPack>(converter, module);
 }

@@ -11,6 +11,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/mm.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/library.h>
 
@@ -147,6 +148,25 @@ static at::Tensor multiplyIntegers(const at::Tensor &left,
       .contiguous();
 }
 
+static at::Tensor multiplyGroups(const at::Tensor &input,
+                                 const at::Tensor &weights,
+                                 const at::Tensor &ends) {
+  TORCH_CHECK(input.dim() == 2 && weights.dim() == 3 && ends.dim() == 1 &&
+                  ends.size(0) == weights.size(0),
+              "rows of the sizes ", input.sizes(), " can't be routed by ",
+              ends.sizes(), " ends to weights of the sizes ", weights.sizes());
+  at::Tensor result = input.new_zeros({input.size(0), weights.size(2)}),
+             known = ends.to(at::kCPU, at::kLong).contiguous();
+  for (int64_t group = 0, start = 0; group < ends.size(0); ++group) {
+    int64_t end = std::clamp(known.const_data_ptr<int64_t>()[group], start,
+                             input.size(0));
+    if (at::Tensor rows = result.slice(0, start, end); start < end)
+      at::mm_out(rows, input.slice(0, start, end), weights[group]);
+    start = end;
+  }
+  return result;
+}
+
 void registerOperators() {
   // Never destroyed: a program may run while the process exits.
   [[maybe_unused]] static const auto *library = [] {
@@ -161,6 +181,8 @@ void registerOperators() {
     own->def("attend_in_groups(Tensor query, Tensor keys, Tensor values, "
              "Tensor? mask, float? scale) -> Tensor",
              torch::dispatch(kAnyDevice, attendInGroups));
+    own->def("grouped_mm(Tensor input, Tensor weights, Tensor ends) -> Tensor",
+             torch::dispatch(kAnyDevice, multiplyGroups));
     own->def("int_mm(Tensor left, Tensor right) -> Tensor",
              torch::dispatch(kAnyDevice, multiplyIntegers));
     return own;

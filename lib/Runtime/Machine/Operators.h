@@ -20,7 +20,12 @@ namespace husk::runtime {
 ///     husk::attend_in_groups(the same arguments) -> Tensor
 ///
 /// the same for any device and over all keys, where several heads of the query
-/// share each head of the keys; and
+/// share each head of the keys;
+///
+///     husk::grouped_mm(Tensor input, Tensor weights, Tensor ends) -> Tensor
+///
+/// `aten::_grouped_mm` of a matrix and a stack, for any types and strides, and
+/// with zeros after the last end; and
 ///
 ///     husk::int_mm(Tensor left, Tensor right) -> Tensor
 ///

@@ -257,7 +257,7 @@ LogicalResult husk::serializeAction(Operation *op, schema::ActionUnion &out) {
         for (Type view : own.getViews().getAsValueRange<TypeAttr>())
           serializeType(cast<husk::TensorType>(view), append(launch.views));
       })
-      .Case<DequantMatmulOp, DequantRowsOp, MapOp>(
+      .Case<DequantMatmulOp, RoutedMatmulOp, DequantRowsOp, MapOp>(
           [&](auto) { choose<UnloweredT>(out); })
       .Default([&](mlir::Operation *) {
         if (std::optional<schema::Operation> operation = findOperation(op))

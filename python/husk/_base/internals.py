@@ -141,3 +141,7 @@ def launch_idle_kernel() -> None:
 def get_script_source(script: Any) -> Any:
     """The function that `torch.jit.script` was given, or `None`."""
     return getattr(script, "_torchdynamo_inline", None)
+
+
+def suggest_memory_format(tensor: torch.Tensor) -> torch.memory_format:
+    return torch._prims_common.suggest_memory_format(tensor)

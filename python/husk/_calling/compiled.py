@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, Self
 
 import torch
@@ -59,7 +59,7 @@ class Compiled:
         self._entries: tuple[Guarded, ...] = ()
         self._warn: _WarnOnce = parent._warn if parent else _WarnOnce()
         #: The effects that have ended a trace. Only one that does so again is a reason to give up.
-        self._excused: set[str] = parent._excused if parent else set()
+        self._excused: set[Hashable] = parent._excused if parent else set()
         #: A region does not wait for `TRACE_LOCK`: its caller may hold a lock that the trace wants.
         self._waits = parent is None
         self._regions: Regions | None = None
@@ -234,8 +234,13 @@ class Compiled:
 
     def _adopt(self, traced: Trace, ambient: settings.Ambient, arguments: list[Any]) -> Any:
         """Adds an entry for a live trace, and gives the result of its call."""
-        if traced.may_pass and str(traced.failure) not in self._excused:
-            self._excused.add(str(traced.failure))
+        # A region's way to an effect is a part of its parent's, which has met that already.
+        cause = str(traced.failure)
+        if (
+            traced.may_pass
+            and ((cause, traced.occasion) if self._waits else cause) not in self._excused
+        ):
+            self._excused.update([cause, (cause, traced.occasion)])
             return traced.result
         try:
             entry = self._add(traced, ambient)

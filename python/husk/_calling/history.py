@@ -51,6 +51,7 @@ class History(Policy):
                 chosen.add(place)
             return self._varied.get(place)
 
+        has_tokens = any(is_a(n.value, torch.Tensor) and _has_tokens(n) for n in snapshot.nodes)
         in_weights = _find_parts_of_weights(snapshot)
         for node in snapshot.nodes:
             if node.is_class or node in in_weights:
@@ -63,24 +64,35 @@ class History(Policy):
                 sizes = node.value.size()
                 places = [(node.path, len(sizes), dim) for dim in range(len(sizes))]
                 if guesses and places and places[0] not in self._first:
-                    self._varied |= {places[dim]: own for dim, own in self._guess(node).items()}
+                    self._varied |= {
+                        places[dim]: own for dim, own in self._guess(node, has_tokens).items()
+                    }
                 self._varied |= {places[dim]: own for dim, own in marked.get(node, {}).items()}
                 names = dict(enumerate(map(label, places, sizes)))
                 # PyTorch treats the sizes 0 and 1 apart.
                 if free := {dim: name for dim, name in names.items() if name and sizes[dim] > 1}:
                     dynamic.tensors[node] = FreeDims(free)
+                # The last keys of a sliding window are a slice of a tensor whose length varies.
+                elif not node.value.is_contiguous() and label(
+                    (node.path, sizes), hash(node.value.stride())
+                ):
+                    dynamic.tensors[node] = FreeDims({})
         self._choice = frozenset(chosen)
         self._earlier_guesses = self._guesses.copy()
         return Dynamic() if self._has_given_up or self._choice in self._failed else dynamic
 
-    def _guess(self, node: Node) -> dict[int, str]:
+    def _guess(self, node: Node, has_tokens: bool) -> dict[int, str]:
         """The sizes of a tensor that is met for the first time which will probably vary: those of
-        a call's tokens and masks, and later those that follow from them, as a cache's do."""
+        a call's tokens and masks, the length of what an encoder has made beside them, and later
+        those that follow from these, as a cache's do."""
         tensor = node.value
         sizes = list(tensor.size())
-        if not (node.is_state or tensor.is_floating_point() or tensor.is_complex()):
+        if _has_tokens(node):
             self._guesses |= {(dim, size): None for dim, size in enumerate(sizes) if size > 1}
             return {dim: f"{size} in {dim}" for dim, size in enumerate(sizes)}
+        if has_tokens and len(sizes) == 3 and not (self._earlier_guesses or _is_in_module(node)):
+            self._guesses[1, sizes[1]] = None
+            return {1: f"{sizes[1]} in 1"}
         # A batch stays the first dimension, and a length comes after the heads.
         places = {(dim > 0, size): dim for dim, size in enumerate(sizes)}
         return {
@@ -123,6 +135,15 @@ class History(Policy):
         if may_differ:
             fakes = {own for own in fakes if len(own) in map(len, reals or ())}
         return not reals or all(any(fits(fake, real) for real in reals) for fake in fakes - reals)
+
+
+def _has_tokens(node: Node) -> bool:
+    return not (node.is_state or node.value.is_floating_point() or node.value.is_complex())
+
+
+def _is_in_module(node: Node) -> bool:
+    holder = node.origin[0] if node.origin else None
+    return bool(holder and (is_a(holder.value, torch.nn.Module) or _is_in_module(holder)))
 
 
 def _is_among(part: tuple[str, ...], whole: tuple[str, ...]) -> bool:

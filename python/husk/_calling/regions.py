@@ -108,9 +108,7 @@ class _ModuleCalls(Opaque):
 class _Products(TorchFunctionMode, Opaque):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_product = (
-            types and func in _PRODUCTS and any(map(is_quantized, (*args, *kwargs.values())))
-        )
+        is_product = func in _PRODUCTS and any(map(is_quantized, (*args, *kwargs.values())))
         if is_product and (receiver := _find_receiver()):
             return receiver.call_product(func, args, kwargs)
         return func(*args, **kwargs)

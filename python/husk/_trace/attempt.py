@@ -277,6 +277,7 @@ class Attempt:
                 captured,
                 failure=failure,
                 may_pass=recorder.may_pass,
+                occasion=recorder.occasion,
                 misses_cache=recorder.misses_cache,
                 runs_backward=recorder.runs_backward,
                 lacks_readings=self._operators.reader.lacks_log,

@@ -82,3 +82,24 @@ def find_type_tests(code: types.CodeType) -> frozenset[int]:
     return frozenset(
         last.offset for last, op in pairs if op.opname == "CALL" and get_start(op) in starts
     )
+
+
+@functools.lru_cache(256)
+def is_given_a_list(code: types.CodeType, offset: int) -> bool:
+    """Whether the call at `offset` surely has an argument that is spelled as a list or a tuple."""
+    ops = [op for op in dis.get_instructions(code) if op.offset <= offset]
+    if ops[-1].opname != "CALL":
+        return False
+    # Going back, an argument is done by the first instruction that leaves it on top of the stack.
+    count, height, lowest = ops[-1].arg or 0, 0, 1
+    ops = ops[:-1] if ops[-2].opname == "PRECALL" else ops
+    for op, later in zip(reversed(ops[:-1]), reversed(ops), strict=False):
+        if later.is_jump_target or op.opcode in dis.hasjrel or height <= -count:
+            return False
+        if height < lowest and op.opname != "KW_NAMES":
+            is_constant = op.opname == "LOAD_CONST" and type(op.argval) is tuple
+            if is_constant or op.opname in ("BUILD_LIST", "BUILD_TUPLE", "LIST_EXTEND"):
+                return True
+            lowest = height
+        height -= dis.stack_effect(op.opcode, op.arg)
+    return False

@@ -13,6 +13,7 @@ import torch
 from husk._base.libraries import is_helper
 from husk._base.objects import is_a
 from husk._trace import purity
+from husk._trace.bytecode import is_given_a_list
 from husk._trace.purity import Verdict
 from husk._trace.scope import is_watched
 from husk._trace.tensors import is_index_vector
@@ -103,6 +104,8 @@ class EffectWatcher:
 
     def _refuse_if_given_integers(self, frame: types.FrameType, name: str) -> None:
         """A profile function does not see arguments, so any such tensor near the call counts."""
+        if name == "tensor_split" and is_given_a_list(frame.f_code, frame.f_lasti):
+            return
         near = list(frame.f_locals.values())
         with self._recorder.unwatched():
             if name == "tensor_split":

@@ -1,7 +1,6 @@
 """Runs the plain operators of a trace: for real, on fakes of symbolic sizes, or as a sketch."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from husk._base.objects import is_a
 from husk._trace.collectives import is_collective
 from husk._trace.heap import HeapTrimmer
 from husk._trace.operator_call import OperatorCall, is_foreign
+from husk._trace.size_rules import apply_rule
 from husk._trace.sketches import Sketch, silencing_fakes
 from husk._trace.tensors import allocate_like, fill_like, find_tensors, leaves
 from husk._trace.values import Values
@@ -129,7 +129,7 @@ class Executor:
         args, kwargs = tree_map_only(torch.Tensor, to_fake, (args, kwargs))
         try:
             with symbols.mode, silencing_fakes():
-                returned = _SYMBOLIC_RULES.get(func, func)(*args, **kwargs)
+                returned = apply_rule(func, args, kwargs)
         except RuntimeError:
             # PyTorch lacks the rule for this op, or has a stricter one than its kernel.
             if (
@@ -173,26 +173,6 @@ def _make_up_result(func: OpOverload, args: Any, kwargs: Any) -> Any:
         )
         returned = func(*args, **kwargs)
     return tree_map_only(torch.Tensor, lambda t: allocate_like(t, t.device).zero_(), returned)
-
-
-def _pad_fake(tensor: torch.Tensor, padding: list[int], value: Any = 0) -> torch.Tensor:
-    if not tensor.is_contiguous():
-        return torch.constant_pad_nd(tensor, padding, value)
-    sizes = list(tensor.size())
-    for position, added in enumerate(padding):
-        sizes[-1 - position // 2] += added
-    return tensor.new_empty(sizes)
-
-
-def _add_products(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: Any) -> Any:
-    return torch.bmm(a, b).add_(addend)
-
-
-#: PyTorch's own rules for these fix the sizes that they are given, or refuse symbolic ones.
-_SYMBOLIC_RULES: dict[OpOverload, Callable[..., Any]] = {
-    torch.ops.aten.constant_pad_nd.default: _pad_fake,
-    torch.ops.aten.baddbmm.default: _add_products,
-}
 
 
 def _has_fixed_sizes(arguments: Any) -> bool:

@@ -148,6 +148,8 @@ class OperatorWatcher(TorchDispatchMode):
                     return self._lift(args[0])
                 if func is aten._local_scalar_dense.default:
                     return self.reader.read_number((site, func), args[0])
+                if func is aten.unbind.int:
+                    self.reader.note_iteration(args[0])
                 if recorder.is_sketch:
                     known = self._repeats.identify(func, args, kwargs, bool(self._handlers))
                 if known and (template := self._repeats.find(known)):

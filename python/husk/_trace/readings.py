@@ -38,6 +38,9 @@ class Reader:
         #: The backward pass that the traced function itself is called in, or -1.
         self._graph_task = internals.get_graph_task()
         self._open_results = 0
+        #: Those results by their `id`, and whether the code goes through the rows of one.
+        self._open: dict[int, torch.Tensor] = {}
+        self._is_looping = False
 
     def read_number(self, site: Hashable, tensor: torch.Tensor) -> Any:
         self._check("the value of a tensor")
@@ -61,9 +64,16 @@ class Reader:
         self._recorder.emit(["husk.assume_value ", source, tail])
         return value
 
+    def note_iteration(self, tensor: torch.Tensor) -> None:
+        self._is_looping |= id(tensor) in self._open
+
     def begin_call(self) -> None:
         """Call this before an operator whose sizes depend on the data."""
         self._check("a size that depends on the data")
+        if self._is_looping:  # As over the experts that were hit. Few calls would be alike.
+            raise UnsupportedError(
+                "both the length of a loop and the sizes in it depend on the data"
+            )
         self._open_results += 1
         if self._open_results > MAX_OPEN_RESULTS:
             raise UnsupportedError(
@@ -97,6 +107,7 @@ class Reader:
         call.finish(returned, has_open_sizes=True)
         for tensor in find_tensors(returned):
             result, known = self._values.value_of(tensor), syntax.tensor_type(tensor)
+            self._open[id(tensor)] = tensor
             self._bind_extents(tensor, result)
             flags = f"aliases [0]{' grad' * call.needs_gradient}"
             tail = f") {flags} : ({result.type}) -> {known}"

@@ -6,7 +6,7 @@ import logging
 import sys
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,8 @@ class Recorder:
         self.refusal: UnsupportedError | None = None
         #: Whether it is for an effect, which may be one that happens only once.
         self.may_pass = False
+        #: The calls that lead to the effect. A function may warn once for each of its callers.
+        self.occasion: Hashable = None
         #: Whether a symbolic trace has ended at a `functools.cache` that lacks a result.
         self.misses_cache = False
         #: Whether effects are let through, so that those which happen only once are over.
@@ -99,6 +101,7 @@ class Recorder:
         if self.allows_effects or self.refusal:
             return
         self.may_pass = True
+        self.occasion = tuple((frame.f_code, frame.f_lasti) for frame in self._list_frames())
         self.give_up(reason)
         if stops:
             self.check()
@@ -122,13 +125,17 @@ class Recorder:
         """Call this before a result is given no values."""
         if not self._may_keep:
             return
-        frame: types.FrameType | None = sys._getframe()
-        while frame and frame is not self.boundary:
+        for frame in self._list_frames():
             if frame.f_code in self._keepers:
                 self.misses_cache = True
                 raise UnsupportedError(f"{frame.f_code.co_name} would keep a tensor without values")
-            frame = frame.f_back
         self._may_keep = False
+
+    def _list_frames(self) -> Iterator[types.FrameType]:
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame and frame is not self.boundary:
+            yield frame
+            frame = frame.f_back
 
     def need_backward(self, reason: str) -> None:
         """From here on the trace is of use only with its backward pass."""

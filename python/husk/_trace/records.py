@@ -62,6 +62,7 @@ class Trace:
     failure: Exception | None = None
     #: Whether that is an effect, which may be one that happens only once.
     may_pass: bool = False
+    occasion: Hashable = None
     #: Whether it failed at a `functools.cache` that a trace with fixed sizes would fill.
     misses_cache: bool = False
     #: Whether the function has started a backward pass of its own.

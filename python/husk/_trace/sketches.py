@@ -15,6 +15,7 @@ from husk._base.internals import FakeTensorMode, OpOverload, tree_map_only
 from husk._base.native import native
 from husk._base.objects import copy_bits
 from husk._trace.operator_call import OperatorCall, is_foreign
+from husk._trace.size_rules import find_rule
 from husk._trace.tensors import allocate_like, fill_like, find_tensors, shares_storage
 from husk._trace.values import Values
 from husk.errors import UnsupportedError
@@ -64,9 +65,10 @@ class Sketch:
             with contextlib.suppress(RuntimeError, IndexError):  # It may refuse zeros.
                 return self._run_on(call, func, (args, kwargs), lambda t: fill_like(t, t.device, 0))
         with FakeTensorMode(allow_fallback_kernels=False), silencing_fakes():
-            return self._run_on(call, func, (args, kwargs), lambda t: allocate_like(t, t.device))
+            rule = find_rule(func)
+            return self._run_on(call, rule, (args, kwargs), lambda t: allocate_like(t, t.device))
 
-    def _run_on(self, call: OperatorCall, func: OpOverload, arguments: Any, make: Any) -> Any:
+    def _run_on(self, call: OperatorCall, func: Any, arguments: Any, make: Any) -> Any:
         pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
         def replace(tensor: torch.Tensor) -> torch.Tensor:

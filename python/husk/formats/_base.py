@@ -79,14 +79,16 @@ class PackedTensor(Tensor):
             "replace it by a Parameter of what its dequantize() gives"
         )
 
-    def _decode_rows(self, rows: slice | Tensor) -> Tensor | None:
-        """Those of a matrix, if the format can leave out the others."""
+    def _has_rows(self) -> bool:
+        """Whether it is a matrix whose format can decode some rows, and leave out the others."""
+        parts = (getattr(self, name) for name in self._BY_ROWS)
+        heights = {part.shape[:-1] for part in parts if part is not None}
+        return not self._is_transposed and self.dim() == 2 and heights == {self.shape[:1]}
+
+    def _decode_rows(self, rows: Tensor) -> Tensor:
         fields = {name: getattr(self, name) for name in self._names}
-        parts = [name for name in self._BY_ROWS if fields[name] is not None]
-        if self._is_transposed or {fields[name].shape[:-1] for name in parts} != {self.shape[:1]}:
-            return None
-        fields |= {name: fields[name][rows] for name in parts}
-        return type(self)((len(fields[parts[0]]), self.size(1)), self.dtype, **fields).dequantize()
+        fields |= {name: fields[name][rows] for name in self._BY_ROWS if fields[name] is not None}
+        return type(self)((len(rows), self.size(1)), self.dtype, **fields).dequantize()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         settings = "".join(f", {name}={value!r}" for name, value in self._list_settings())
@@ -97,8 +99,12 @@ class PackedTensor(Tensor):
         return self._list_tensors(), (*context, self._list_settings())
 
     @classmethod
-    def __tensor_unflatten__(cls, inner: dict[str, Tensor], context: Any, *_: Any) -> Self:
+    def __tensor_unflatten__(
+        cls, inner: dict[str, Tensor], context: Any, size: Any = None, *_: Any
+    ) -> Self:
         shape, dtype, is_transposed, settings = context
+        if size is not None:
+            shape = _swap(size) if is_transposed else size
         return cls(shape, dtype, is_transposed, **inner, **dict(settings))
 
     @classmethod
@@ -118,6 +124,10 @@ class PackedTensor(Tensor):
 
     def _list_tensors(self) -> list[str]:
         return [name for name in self._names if isinstance(getattr(self, name), Tensor)]
+
+    def _list_stacked(self) -> list[str]:
+        """The tensors that have a part for each matrix of a stack."""
+        return self._list_tensors()
 
     def _list_settings(self) -> tuple[tuple[str, Any], ...]:
         fields = ((name, getattr(self, name)) for name in self._names)
@@ -182,6 +192,22 @@ def _transpose(weight: PackedTensor, first: int = 0, second: int = 1) -> Tensor 
     return weight._rebuild(lambda part: part, transposes=True)
 
 
+def _select(weight: PackedTensor, dim: int, index: int) -> Tensor | None:
+    """A loop over experts takes them one by one."""
+    if weight.dim() < 3 or dim % weight.dim():
+        return None
+    fields = {name: getattr(weight, name) for name in weight._names}
+    fields |= {name: fields[name].select(0, index) for name in weight._list_stacked()}
+    shape = weight._get_stored_shape()[1:]
+    return type(weight)(shape, weight.dtype, weight._is_transposed, **fields)
+
+
+def _index(weight: PackedTensor, indices: Sequence[Tensor | None]) -> Tensor | None:
+    index, *others = indices
+    is_number = index is not None and index.dim() == 0 and index.dtype in (torch.int32, torch.int64)
+    return _select(weight, 0, int(cast(Tensor, index))) if is_number and not others else None
+
+
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
     if not (isinstance(target, PackedTensor) and target._is_like(source)):
         return None
@@ -222,6 +248,8 @@ _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     aten._to_copy.default: _convert,
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
+    aten.select.int: _select,
+    aten.index.Tensor: _index,
     aten.copy_.default: _copy,
     aten.stack.default: _stack,
     aten.cat.default: _join,

@@ -249,6 +249,9 @@ class GGUFTensor(PackedTensor):
             table = torch.tensor(table, dtype=torch.float32, device=blocks.device)
         return cls(shape, dtype, blocks=blocks, table=table, kind=kind)
 
+    def _list_stacked(self) -> list[str]:
+        return ["blocks"]
+
     def decode(self, shape: Sequence[int]) -> Tensor:
         decode, fields = _TYPES[self.kind]
         parts = self.blocks.unflatten(-1, (-1, sum(fields))).split_with_sizes(fields, -1)

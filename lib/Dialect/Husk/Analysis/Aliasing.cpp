@@ -65,9 +65,9 @@ SmallVector<Value> Aliasing::getAliases(Value value) const {
 
 bool Aliasing::isExternal(Value value) const {
   return llvm::any_of(getAliases(value), [](Value alias) {
-    return !isa_and_present<TorchOp, DequantMatmulOp, DequantRowsOp, DecodeOp,
-                            AllocOp, CheckedCallOp, MapOp, AttentionOp,
-                            GroupOp>(alias.getDefiningOp());
+    return !isa_and_present<TorchOp, DequantMatmulOp, RoutedMatmulOp,
+                            DequantRowsOp, DecodeOp, AllocOp, CheckedCallOp,
+                            MapOp, AttentionOp, GroupOp>(alias.getDefiningOp());
   });
 }
 

@@ -165,34 +165,3 @@ bool husk::isRowOp(TorchOp op) {
     return false;
   }
 }
-
-std::optional<SmallVector<int64_t>> husk::findDimOrder(husk::TensorType type) {
-  auto order = llvm::to_vector(llvm::seq(type.getRank()));
-  if (type.isContiguous())
-    return order;
-  ArrayRef<int64_t> shape = type.getShape(), strides = type.getStrides();
-  // Where a dimension of size 1 goes does not matter, and an unknown stride
-  // steps over an unknown size.
-  auto getKey = [&](int64_t dim) {
-    return shape[dim] == 1                       ? INT64_MAX
-           : ShapedType::isDynamic(strides[dim]) ? INT64_MAX - 1
-                                                 : strides[dim];
-  };
-  llvm::sort(order, [&](int64_t a, int64_t b) {
-    return std::pair(getKey(b), a) < std::pair(getKey(a), b);
-  });
-  int64_t expected = 1, unknown = 0;
-  for (int64_t dim : llvm::reverse(order)) {
-    if (shape[dim] == 1)
-      continue;
-    unknown += ShapedType::isDynamic(expected);
-    if (strides[dim] != expected || unknown > 1)
-      return std::nullopt;
-    expected = ShapedType::isStaticShape({expected, shape[dim]})
-                   ? expected * shape[dim]
-                   : ShapedType::kDynamic;
-  }
-  if (order.back() != type.getRank() - 1)
-    return std::nullopt;
-  return order;
-}

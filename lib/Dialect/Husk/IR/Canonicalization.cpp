@@ -14,8 +14,8 @@ using namespace husk;
 static bool keepsItsLayout(Value tensor) {
   Operation *source = tensor.getDefiningOp();
   bool hasOneName =
-      source ? isa<TorchOp, DequantMatmulOp, DequantRowsOp, DecodeOp, MapOp,
-                   AttentionOp>(source)
+      source ? isa<TorchOp, DequantMatmulOp, RoutedMatmulOp, DequantRowsOp,
+                   DecodeOp, MapOp, AttentionOp>(source)
              : isa<FunctionOpInterface>(tensor.getParentBlock()->getParentOp());
   return hasOneName && llvm::all_of(tensor.getUses(), [](OpOperand &use) {
            Operation *user = use.getOwner();
@@ -23,8 +23,9 @@ static bool keepsItsLayout(Value tensor) {
              return call.isKnown() &&
                     !llvm::is_contained(call.getWrites(),
                                         use.getOperandNumber());
-           return isa<ExtentOp, ItemOp, DequantMatmulOp, DequantRowsOp,
-                      DecodeOp, MapOp, AttentionOp, func::ReturnOp>(user);
+           return isa<ExtentOp, ItemOp, DequantMatmulOp, RoutedMatmulOp,
+                      DequantRowsOp, DecodeOp, MapOp, AttentionOp,
+                      func::ReturnOp>(user);
          });
 }
 

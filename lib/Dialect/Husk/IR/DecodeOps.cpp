@@ -87,7 +87,9 @@ LogicalResult DecodeOp::verifyRegions() {
   if (!fits || failed(verifyCompatibleShape(shape, getType().getShape())) ||
       getType() != input.getDense(getType().getShape(), element))
     return emitOpError("can't make ") << getType() << " from " << input;
-  if (getSize(0) > kMaxElements / getSize(1))
+  if (getEnds() && failed(verifyRouting(*this, input, getEnds().getType())))
+    return failure();
+  if (getSize(0) > kMaxElements / getSize(1) / getNumMatrices())
     return emitOpError("takes a weight of less than 2^31 elements");
 
   SmallVector<Type> arguments(2, IndexType::get(getContext()));

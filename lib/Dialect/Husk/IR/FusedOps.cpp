@@ -2,6 +2,7 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Verification.h"
+#include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "mlir/IR/Matchers.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "mlir/Interfaces/FunctionInterfaces.h"
@@ -149,41 +150,133 @@ LogicalResult DequantMatmulOp::verify() {
   return success();
 }
 
+LogicalResult husk::verifyRouting(Operation *op, TensorType input,
+                                  TensorType ends) {
+  if (input.getRank() != 2 || !isActivationType(input.getElementType()))
+    return op->emitOpError("routes a matrix of f32, bf16 or f16, not ")
+           << input;
+  if (ends.getRank() != 1 || ends.getShape()[0] <= 0 ||
+      !ends.getElementType().isSignlessInteger(32) ||
+      ends.getDevice() != input.getDevice())
+    return op->emitOpError("needs a known number of i32 ends on ")
+           << input.getDevice() << ", but has " << ends;
+  return success();
+}
+
+LogicalResult RoutedMatmulOp::verify() {
+  husk::TensorType input = getInput().getType();
+  PackedType weight = getWeight().getType();
+  if (auto pack = getWeight().getDefiningOp<PackOp>(); pack && pack.getSparse())
+    return emitOpError("takes no sparse weight");
+  if (failed(verifyRouting(*this, input, getEnds().getType())))
+    return failure();
+  int64_t matrices = getEnds().getType().getShape()[0],
+          rows = getType().getRank() ? getMatrixRows() : 0;
+  if (rows <= 0 ||
+      weight.getRows() != matrices * ceilDiv(rows, kRowMultiple) * kRowMultiple)
+    return emitOpError("needs ")
+           << matrices
+           << " matrices of equally many rows, each padded to a multiple of "
+           << kRowMultiple << ", but has " << weight.getRows() << " rows";
+  if (!getTransposed() && input.getShape()[1] != weight.getColumns())
+    return emitOpError("needs an input whose last size is ")
+           << weight.getColumns() << ", but has " << input;
+  return verifyResult(
+      *this,
+      {input.getShape()[0], getTransposed() ? weight.getColumns() : rows},
+      input.getElementType());
+}
+
 static bool mayBeEqual(int64_t a, int64_t b) {
   return succeeded(verifyCompatibleDims({a, b}));
 }
 
-const char *AttentionOp::findFault(Value query, Value keys, Value values,
-                                   Value mask) {
+static const char *findFaultOfTypes(husk::TensorType type,
+                                    husk::TensorType keys,
+                                    husk::TensorType values, Value mask) {
+  using enum AttentionOp::Dim;
   auto getType = [](Value tensor) {
     return cast<husk::TensorType>(tensor.getType());
   };
-  husk::TensorType type = getType(query);
-  for (husk::TensorType other : {type, getType(keys), getType(values)})
+  for (husk::TensorType other : {type, keys, values})
     if (other.getRank() != 4 || !other.getElementType().isFloat() ||
         other.getElementType() != type.getElementType() ||
         other.getDevice() != type.getDevice())
       return "a query, keys and values of rank 4, with one float type and one "
              "device";
-  ArrayRef<int64_t> own = type.getShape(), shared = getType(keys).getShape();
+  ArrayRef<int64_t> own = type.getShape(), shared = keys.getShape();
   if (!mayBeEqual(own[Batch], shared[Batch]) ||
       !mayBeEqual(own[Width], shared[Width]) ||
       failed(verifyCompatibleShape(shared.drop_back(),
-                                   getType(values).getShape().drop_back())))
+                                   values.getShape().drop_back())))
     return "keys with the query's batch and width, and a value for each";
   if (own[Heads] <= 0 || shared[Heads] <= 0 || own[Heads] % shared[Heads])
     return "a known number of heads, which is a multiple of that of the keys";
   if (!mask)
     return nullptr;
   Type element = getType(mask).getElementType();
-  if (!element.isFloat() && !(element.isInteger(1) && isGPU(type.getDevice())))
-    return "a mask of floats, or on a GPU of i1";
+  if (!element.isFloat() && !element.isInteger(1))
+    return "a mask of floats or of i1";
   std::array scores = {own[Batch], own[Heads], own[Rows], shared[Rows]};
   bool fits = getType(mask).getRank() <= 4;
   for (auto [size, wanted] : llvm::zip(llvm::reverse(getType(mask).getShape()),
                                        llvm::reverse(scores)))
     fits &= size == 1 || mayBeEqual(size, wanted);
   return fits ? nullptr : "a mask that can be broadcast to the scores";
+}
+
+const char *AttentionOp::findFault(Value query, Value keys, Value values,
+                                   Value mask) {
+  return findFaultOfTypes(cast<TensorValue>(query).getType(),
+                          cast<TensorValue>(keys).getType(),
+                          cast<TensorValue>(values).getType(), mask);
+}
+
+bool AttentionOp::suitsCPUKernels(husk::TensorType query,
+                                  husk::TensorType result, Value mask) {
+  constexpr int64_t kMaxWidth = 256, kMaxLanes = 16;
+  int64_t width = getWidth(query);
+  auto own = cast_if_present<TensorValue>(mask);
+  return query.getDevice() == "cpu" &&
+         isActivationType(query.getElementType()) && width > 0 &&
+         width <= kMaxWidth && width % kMaxLanes == 0 &&
+         getWidth(result) == width && findDimOrder(result) &&
+         (!own || (own.getType().getRank() > 0 &&
+                   (own.getType().getElementType().isInteger(1) ||
+                    own.getType().getElementType() == query.getElementType())));
+}
+
+bool AttentionOp::needsKernel() {
+  return getCausal() || getSlots() || !getScales().empty() ||
+         (getMask() && getMask().getType().getElementType().isInteger(1) &&
+          getType().getDevice() == "cpu");
+}
+
+/// The type of the keys or the values of `op` as it sees them. Null if they do
+/// not go with its slots and their `scales`.
+static husk::TensorType findSeenType(AttentionOp op, husk::TensorType stored,
+                                     Value scales) {
+  if (stored.getRank() != 4)
+    return stored;
+  SmallVector<int64_t> shape(stored.getShape()), column = shape;
+  column.back() = 1;
+  Builder b(op);
+  auto has = [&](Value tensor, ArrayRef<int64_t> sizes, Type element) {
+    auto type = cast<husk::TensorType>(tensor.getType());
+    return type.getDense(type.getShape(), type.getElementType()) ==
+           stored.getDense(sizes, element);
+  };
+  if (scales && !(stored.getElementType().isSignlessInteger(8) &&
+                  has(scales, column, b.getF32Type())))
+    return {};
+  if (TensorValue slots = op.getSlots()) {
+    if (shape[0] <= 0 ||
+        !has(slots, getShape(op.getQuery()).take_front(), b.getI64Type()))
+      return {};
+    shape[0] = getShape(slots)[0];
+  }
+  return stored.getDense(shape,
+                         (scales ? op.getType() : stored).getElementType());
 }
 
 std::optional<double> AttentionOp::findFixedScale() {
@@ -196,9 +289,25 @@ std::optional<double> AttentionOp::findFixedScale() {
 }
 
 LogicalResult AttentionOp::verify() {
+  bool hasScales = !getScales().empty();
+  if (hasScales && getScales().size() != 2)
+    return emitOpError("needs scales for both the keys and the values");
+  husk::TensorType keys = findSeenType(*this, getKeys().getType(),
+                                       hasScales ? getScales()[0] : Value()),
+                   values = findSeenType(*this, getValues().getType(),
+                                         hasScales ? getScales()[1] : Value());
+  if (!keys || !values ||
+      (getSlots() && getShape(getKeys())[0] != getShape(getValues())[0]))
+    return emitOpError("needs an i64 slot for each row of the batch, and i8 "
+                       "beside its f32 scales");
   if (const char *fault =
-          findFault(getQuery(), getKeys(), getValues(), getMask()))
+          findFaultOfTypes(getQuery().getType(), keys, values, getMask()))
     return emitOpError("needs ") << fault;
+  if (needsKernel() &&
+      !(findFixedScale() &&
+        suitsCPUKernels(getQuery().getType(), getType(), getMask())))
+    return emitOpError("has no kernel, and so can't be causal or take slots, "
+                       "scales or on the CPU a mask of i1");
   husk::TensorType query = getQuery().getType();
   SmallVector<int64_t> shape(query.getShape());
   shape[Width] = getWidth(getValues().getType());

@@ -3,6 +3,7 @@
 
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "mlir/Dialect/Traits.h"
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
 
 using namespace mlir;
 using namespace husk;
@@ -81,7 +82,9 @@ TensorValue TorchBuilder::expand(TensorValue tensor, ArrayRef<int64_t> shape) {
 TensorValue TorchBuilder::reshape(TensorValue tensor, ArrayRef<int64_t> shape) {
   if (tensor.getType().getShape() == shape)
     return tensor;
-  return call(aten::Reshape, {tensor, getI64ArrayAttr(shape)},
+  SmallVector<int64_t> sizes(shape);
+  llvm::replace(sizes, ShapedType::kDynamic, int64_t{-1});
+  return call(aten::Reshape, {tensor, getI64ArrayAttr(sizes)},
               tensor.getType().getView(shape), /*isView=*/true);
 }
 
@@ -148,27 +151,46 @@ TensorValue TorchBuilder::where(TensorValue condition, TensorValue lhs,
           getShape(condition), broadcast(getShape(lhs), getShape(rhs)))));
 }
 
+bool husk::isIdleView(TorchOp op) {
+  constexpr double kEnd = 0x1p62;
+  if (op.getNumResults() != 1 || !op.getTensor(0) ||
+      getShape(op.getTensor(0)) != getShape(op.getResult(0)))
+    return false;
+  return op.getSchema() == aten::Expand ||
+         (op.getSchema() == aten::Slice && getNumber(op, 2, 0) == 0 &&
+          getNumber(op, 3, kEnd) >= kEnd && getNumber(op, 4, 1) == 1);
+}
+
 bool husk::keepsElementOrder(TorchOp op) {
   return op.getNumResults() == 1 && op.getTensor(0) && !op.getRaw() &&
          op.is(Operator::KeepsOrder);
 }
 
 bool husk::isTranspose(TorchOp op) {
-  TensorValue source = op.getTensor(0);
-  if (!source || source.getType().getRank() != 2 || op.getRaw())
-    return false;
-  auto isOdd = [](Attribute dim) {
-    auto integer = dyn_cast<IntegerAttr>(dim);
-    return integer && integer.getValue()[0];
-  };
-  ArrayRef<Attribute> arguments = op.getArguments().getValue();
-  if (op.getSchema() == aten::Transpose && arguments.size() == 3)
-    return isOdd(arguments[1]) != isOdd(arguments[2]);
-  if (op.getSchema() == aten::Permute && arguments.size() == 2) {
-    auto order = dyn_cast<ArrayAttr>(arguments[1]);
-    return order && order.size() == 2 && isOdd(order[0]);
+  return findPermutation(op) == SmallVector<int64_t>{1, 0};
+}
+
+std::optional<SmallVector<int64_t>> husk::findPermutation(TorchOp op) {
+  if (!op.getTensor(0) || op.getRaw())
+    return std::nullopt;
+  int64_t rank = op.getTensor(0).getType().getRank();
+  auto order = llvm::to_vector_of<int64_t>(llvm::seq(rank));
+  if (op.getSchema() == aten::T || op.getSchema() == aten::Transpose) {
+    std::optional<int64_t> first = getDim(op, 1, rank),
+                           second = getDim(op, 2, rank, -1);
+    if (!first || !second)
+      return std::nullopt;
+    std::swap(order[*first], order[*second]);
+    return order;
   }
-  return op.getSchema() == aten::T;
+  if (op.getSchema() != aten::Permute)
+    return std::nullopt;
+  auto given = getConstantIntValues(op.getList(1));
+  for (int64_t &dim :
+       given ? MutableArrayRef(*given) : MutableArrayRef<int64_t>())
+    dim += dim < 0 ? rank : 0;
+  return given && std::ranges::is_permutation(*given, order) ? given
+                                                             : std::nullopt;
 }
 
 bool husk::isPlainAttention(TorchOp op) {
@@ -200,4 +222,62 @@ std::optional<int64_t> husk::getDim(TorchOp op, unsigned position, int64_t rank,
   if (!given || *given < -count || *given >= count)
     return std::nullopt;
   return static_cast<int64_t>(*given < 0 ? *given + count : *given);
+}
+
+std::optional<SmallVector<int64_t>> husk::findDimOrder(husk::TensorType type) {
+  auto order = llvm::to_vector(llvm::seq(type.getRank()));
+  if (type.isContiguous())
+    return order;
+  ArrayRef<int64_t> shape = type.getShape(), strides = type.getStrides();
+  // Where a dimension of size 1 goes does not matter, and an unknown stride
+  // steps over an unknown size.
+  auto getKey = [&](int64_t dim) {
+    return shape[dim] == 1                       ? INT64_MAX
+           : ShapedType::isDynamic(strides[dim]) ? INT64_MAX - 1
+                                                 : strides[dim];
+  };
+  llvm::sort(order, [&](int64_t a, int64_t b) {
+    return std::pair(getKey(b), a) < std::pair(getKey(a), b);
+  });
+  int64_t expected = 1, unknown = 0;
+  for (int64_t dim : llvm::reverse(order)) {
+    if (shape[dim] == 1)
+      continue;
+    unknown += ShapedType::isDynamic(expected);
+    if (strides[dim] != expected || unknown > 1)
+      return std::nullopt;
+    expected = ShapedType::isStaticShape({expected, shape[dim]})
+                   ? expected * shape[dim]
+                   : ShapedType::kDynamic;
+  }
+  if (order.back() != type.getRank() - 1)
+    return std::nullopt;
+  return order;
+}
+
+TensorValue husk::findRowIndices(TorchOp op) {
+  if (op.getSchema() == aten::Embedding)
+    return op.getTensor(1);
+  if (op.getSchema() == aten::IndexSelect && getNumber(op, 1) == 0 &&
+      op.getTensor(2) && op.getTensor(2).getType().getRank() == 1)
+    return op.getTensor(2);
+  if (op.getSchema() != aten::Index || op.getNumOperands() != 2)
+    return {};
+  auto list = cast<ArrayAttr>(op.getArguments()[1]);
+  return isa<OperandAttr>(list[0]) ? dyn_cast<TensorValue>(op.getOperand(1))
+                                   : TensorValue();
+}
+
+void husk::keepOnlyCheck(TorchOp op) {
+  // It gets a weight of one column that takes no memory.
+  TorchBuilder builder(op.getLoc(), op);
+  husk::TensorType type = findRowIndices(op).getType();
+  TensorValue weight = op.getTensor(0);
+  op.setOperand(0,
+                builder.expand(builder.scalar(0, weight.getType().getDevice()),
+                               {getShape(weight)[0], 1}));
+  SmallVector<int64_t> shape(type.getShape());
+  shape.push_back(1);
+  op.getResult(0).setType(op.getTensor(0).getType().getView(shape));
+  op.setOrdered(true);
 }

@@ -41,6 +41,10 @@ mlir::LogicalResult verifyViews(mlir::Operation *op, mlir::ValueRange inputs,
                                 llvm::ArrayRef<int64_t> offsets,
                                 mlir::ArrayAttr views);
 
+/// Checks what a routed product takes besides its weight.
+mlir::LogicalResult verifyRouting(mlir::Operation *op, TensorType input,
+                                  TensorType ends);
+
 } // namespace husk
 
 #endif // HUSK_LIB_DIALECT_HUSK_IR_VERIFICATION_H

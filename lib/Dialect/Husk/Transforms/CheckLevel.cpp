@@ -36,8 +36,8 @@ static std::optional<Level> findLastLevel(Operation *op) {
     return Level::Objects;
   if (isa<TangentsOp, GradientsOp, CheckpointOp>(op))
     return Level::Tensors;
-  if (isa<DequantMatmulOp, DequantRowsOp, DecodeOp, MapOp, AttentionOp, GroupOp,
-          PutRowsOp>(op))
+  if (isa<DequantMatmulOp, RoutedMatmulOp, DequantRowsOp, DecodeOp, MapOp,
+          AttentionOp, GroupOp, PutRowsOp>(op))
     return Level::Fused;
   return Level::Executable;
 }

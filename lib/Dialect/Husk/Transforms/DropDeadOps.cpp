@@ -40,7 +40,8 @@ struct DropDeadOpsPass final
     // A store lets a tensor escape, so a later write to it can still be seen.
     body.walk([&](Operation *op) {
       if (op->getBlock() != &body ||
-          !isa<TorchOp, ExtentOp, DequantMatmulOp, DequantRowsOp, DecodeOp>(op))
+          !isa<TorchOp, ExtentOp, DequantMatmulOp, RoutedMatmulOp,
+               DequantRowsOp, DecodeOp>(op))
         for (Value operand : op->getOperands())
           readLater.insert(aliasing.getStorage(operand));
     });

@@ -125,3 +125,42 @@ func.func @product_of_subscripts(%x: !x) {
 
 // expected-error @below {{planes with codes need groups, and runs of them}}
 #layout = #husk.layout<bits = 4, group = 0, coded_scale = #husk.coded<bits = 6, scale = f16>>
+
+// -----
+
+!x = !husk.tensor<4x8xf32>
+!ends = !husk.tensor<3xi32>
+func.func @unpadded_matrices(%x: !x, %w: !husk.packed<24, 8>, %ends: !ends) {
+  // expected-error @below {{needs 3 matrices of equally many rows, each padded to a multiple of 32, but has 24 rows}}
+  %0 = husk.routed_matmul %x, %w by %ends : (!x, !husk.packed<24, 8>, !ends) -> !x
+  return
+}
+
+// -----
+
+!x = !husk.tensor<4x8xf32>
+!ends = !husk.tensor<3xi64>
+func.func @wide_ends(%x: !x, %w: !husk.packed<96, 8>, %ends: !ends) {
+  // expected-error @below {{needs a known number of i32 ends on cpu}}
+  %0 = husk.routed_matmul %x, %w by %ends : (!x, !husk.packed<96, 8>, !ends) -> !x
+  return
+}
+
+// -----
+
+!q = !husk.tensor<1x2x1x16xf32>
+!scales = !husk.tensor<1x2x1x1xf32>
+func.func @scaled_floats(%q: !q, %s: !scales) {
+  // expected-error @below {{i8 beside its f32 scales}}
+  %0 = husk.attention %q, %q, %q times(%s, %s) : (!q, !q, !q, !scales, !scales) -> !q
+  return
+}
+
+// -----
+
+!q = !husk.tensor<1x2x1x16xf32, device "cuda">
+func.func @causal_on_a_gpu(%q: !q) {
+  // expected-error @below {{has no kernel, and so can't be causal}}
+  %0 = husk.attention %q, %q, %q causal : (!q, !q, !q) -> !q
+  return
+}

@@ -59,3 +59,39 @@ func.func @decode(%q: !one, %k: !r, %mask: !row) -> (!one, !one) {
   // CHECK: return %[[FIRST]], %[[SECOND]]
   return %1#0, %3 : !one, !one
 }
+
+// -----
+
+!q = !husk.tensor<?x2x1x16xf32>
+!slots = !husk.tensor<?xi64>
+!cache = !husk.tensor<4x2x9x16xi8>
+!scales = !husk.tensor<4x2x9x1xf32>
+!codes = !husk.tensor<?x2x9x16xi8>
+!factors = !husk.tensor<?x2x9x1xf32>
+!k = !husk.tensor<?x2x9x16xf32>
+
+// CHECK-LABEL: @in_place
+// CHECK: husk.attention %arg0, %arg1, %arg1 at %arg3 times(%arg2, %arg2)
+func.func @in_place(%q: !q, %cache: !cache, %scales: !scales, %slots: !slots) -> !q {
+  %0 = husk.op "aten::index_select"(%cache, 0, %slots) : (!cache, !slots) -> !codes
+  %1 = husk.op "aten::index_select"(%scales, 0, %slots) : (!scales, !slots) -> !factors
+  %2 = husk.op "aten::_to_copy"(%0, f32) : (!codes) -> !k
+  %3 = husk.op "aten::mul.Tensor"(%2, %1) : (!k, !factors) -> !k
+  %4 = husk.op "aten::slice.Tensor"(%3, 0) aliases [0] : (!k) -> !k
+  %5 = husk.attention %q, %4, %4 : (!q, !k, !k) -> !q
+  return %5 : !q
+}
+
+// The cache is no longer what was chosen from it.
+// CHECK-LABEL: @written_since
+// CHECK: %[[CODES:.*]] = husk.op "aten::index_select"(%arg1
+// CHECK: husk.attention %arg0, %[[CODES]], %[[CODES]] times(
+func.func @written_since(%q: !q, %cache: !cache, %scales: !scales, %slots: !slots) -> !q {
+  %0 = husk.op "aten::index_select"(%cache, 0, %slots) : (!cache, !slots) -> !codes
+  %1 = husk.op "aten::index_select"(%scales, 0, %slots) : (!scales, !slots) -> !factors
+  husk.op "aten::zero_"(%cache) writes [0] : (!cache) -> ()
+  %2 = husk.op "aten::_to_copy"(%0, f32) : (!codes) -> !k
+  %3 = husk.op "aten::mul.Tensor"(%2, %1) : (!k, !factors) -> !k
+  %4 = husk.attention %q, %3, %3 : (!q, !k, !k) -> !q
+  return %4 : !q
+}

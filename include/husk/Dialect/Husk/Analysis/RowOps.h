@@ -22,10 +22,6 @@ bool isDecodingAttention(mlir::Value query, mlir::Value keys,
                          mlir::Value values, mlir::Value mask,
                          TensorType result);
 
-/// The dimensions of a dense tensor, outermost first. Nothing if its type does
-/// not tell, or if its rows are not contiguous.
-std::optional<llvm::SmallVector<int64_t>> findDimOrder(TensorType type);
-
 inline int64_t getWidth(mlir::Value tensor) {
   return getWidth(llvm::cast<TensorType>(tensor.getType()));
 }

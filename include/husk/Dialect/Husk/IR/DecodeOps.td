@@ -18,7 +18,8 @@ def Husk_DecodeOp : Husk_Op<"decode", [
 
     With an `input` of floats the op is as `husk.dequant_matmul`, and with one of `i64` as
     `husk.dequant_rows`. `use` numbers it among the program's uses of quantized weights.
-    On a GPU, `unfused` and its `sources` are as for `husk.pack`.
+    With `ends` it is as `husk.routed_matmul`. Then each matrix has `rows` rows, and the
+    body's row counts through all of them. On a GPU, `unfused` and its `sources` are as for `husk.pack`.
 
     ```mlir
     %y = husk.decode %x by 64 x 256 from (%q) use 0
@@ -33,6 +34,7 @@ def Husk_DecodeOp : Husk_Op<"decode", [
   }];
   let arguments = (ins
     Arg<Husk_TensorType, "", [MemRead]>:$input,
+    Arg<Optional<Husk_TensorType>, "", [MemRead]>:$ends,
     Arg<Variadic<Husk_TensorType>, "", [MemRead]>:$tensors,
     Arg<Variadic<Husk_TensorType>, "", [MemRead]>:$sources,
     ConfinedAttr<I64Attr, [IntPositive]>:$rows, ConfinedAttr<I64Attr, [IntPositive]>:$columns,
@@ -40,7 +42,7 @@ def Husk_DecodeOp : Husk_Op<"decode", [
   let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
   let regions = (region SizedRegion<1>:$body);
   let assemblyFormat = [{
-    $input `by` $rows `x` $columns `from` `(` $tensors `)` (`use` $use^)?
+    $input (`in` $ends^)? `by` $rows `x` $columns `from` `(` $tensors `)` (`use` $use^)?
     (`else` $unfused^ `(` $sources `)`)? attr-dict
     `:` functional-type(operands, results) $body
   }];
@@ -55,6 +57,7 @@ def Husk_DecodeOp : Husk_Op<"decode", [
     static bool takes(::mlir::Operation *op);
 
     bool isLookup() { return getInput().getType().getElementType().isInteger(); }
+    int64_t getNumMatrices() { return getEnds() ? getEnds().getType().getShape()[0] : 1; }
     /// The rows, or with 1 the columns.
     int64_t getSize(unsigned axis) {
       return (axis ? getColumnsAttr() : getRowsAttr()).getInt();

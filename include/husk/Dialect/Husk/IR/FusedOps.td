@@ -98,6 +98,43 @@ def Husk_DequantMatmulOp : Husk_Op<"dequant_matmul"> {
   let hasVerifier = 1;
 }
 
+def Husk_RoutedMatmulOp : Husk_Op<"routed_matmul"> {
+  let summary = "`linear` of each group of rows with a packed matrix of its own";
+  let description = [{
+    `input` is a matrix, and `ends` is a vector of `i32` that says where each group of
+    its rows ends, as for `aten::_grouped_mm`. An end is taken to be no less than the one
+    before, and no more than the rows. Rows after the last end give zeros.
+
+    The weight is a matrix for each group, one below the other, and each is padded to a
+    multiple of 32 rows. Those of empty groups are not read. The types, and `transposed`,
+    are as for `husk.dequant_matmul` with floats.
+
+    ```mlir
+    %y = husk.routed_matmul %x, %w by %ends
+        : (!husk.tensor<?x256xf32>, !husk.packed<512, 256>, !husk.tensor<8xi32>)
+        -> !husk.tensor<?x60xf32>
+    ```
+  }];
+  let arguments = (ins Arg<Husk_TensorType, "", [MemRead]>:$input,
+                       Husk_PackedType:$weight,
+                       Arg<Husk_TensorType, "", [MemRead]>:$ends,
+                       UnitAttr:$transposed);
+  let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
+  let assemblyFormat = [{
+    $input `,` $weight (`transposed` $transposed^)? `by` $ends attr-dict
+    `:` functional-type(operands, results)
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// So that each matrix starts a panel of the CPU's, and a strip of a GPU's.
+    static constexpr int64_t kRowMultiple = 32;
+    /// The rows of one matrix, without its padding.
+    int64_t getMatrixRows() {
+      return (getTransposed() ? getInput().getType() : getType()).getShape().back();
+    }
+  }];
+}
+
 def Husk_DequantRowsOp : Husk_Op<"dequant_rows"> {
   let summary = "`weight[indices]` with a packed weight";
   let description = [{
@@ -182,9 +219,14 @@ def Husk_AttentionOp : Husk_Op<"attention", [AttrSizedOperandSegments]> {
     are a multiple of those of the keys, and each run of them shares one head of
     keys and values. Without `scale` it is one over the root of the width.
 
-    `mask` is broadcast to batch by heads by queries by keys. On a GPU it may be
+    `mask` is broadcast to batch by heads by queries by keys. It may be
     of `i1`, where false stands for minus infinity. A query that sees no key gives
     zeros. The keys after the last that some query sees need not be read.
+
+    On the CPU, where `suitsCPUKernels` holds, there may be more. With `causal`, a query
+    sees no key after its own position. With `slots`, of `i64`, the batch has those rows of
+    the keys and the values; one that is out of range gives some row. With `scales` they
+    are `i8`, times an `f32` for each key and for each value.
 
     ```mlir
     %y = husk.attention %q, %k, %v mask %mask
@@ -196,10 +238,14 @@ def Husk_AttentionOp : Husk_Op<"attention", [AttrSizedOperandSegments]> {
                        Arg<Husk_TensorType, "", [MemRead]>:$keys,
                        Arg<Husk_TensorType, "", [MemRead]>:$values,
                        Arg<Optional<Husk_TensorType>, "", [MemRead]>:$mask,
-                       Optional<F64>:$scale);
+                       Optional<F64>:$scale,
+                       Arg<Optional<Husk_TensorType>, "", [MemRead]>:$slots,
+                       Arg<Variadic<Husk_TensorType>, "", [MemRead]>:$scales,
+                       UnitAttr:$causal);
   let results = (outs Res<Husk_TensorType, "", [MemAlloc]>:$result);
   let assemblyFormat = [{
-    $query `,` $keys `,` $values (`mask` $mask^)? (`scale` $scale^)? attr-dict
+    $query `,` $keys `,` $values (`mask` $mask^)? (`scale` $scale^)? (`at` $slots^)?
+    (`times` `(` $scales^ `)`)? (`causal` $causal^)? attr-dict
     `:` functional-type(operands, results)
   }];
   let hasVerifier = 1;
@@ -210,6 +256,11 @@ def Husk_AttentionOp : Husk_Op<"attention", [AttrSizedOperandSegments]> {
                                  ::mlir::Value values, ::mlir::Value mask);
     /// Nothing if it is known only at run time.
     ::std::optional<double> findFixedScale();
+    /// Whether the CPU has kernels for an op with a fixed scale and these types.
+    static bool suitsCPUKernels(::husk::TensorType query, ::husk::TensorType result,
+                                ::mlir::Value mask);
+    /// Whether PyTorch's operator can't take its place.
+    bool needsKernel();
   }];
 }
 

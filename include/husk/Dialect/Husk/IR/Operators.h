@@ -96,6 +96,7 @@ using enum Operator::Trait;
 namespace own {
 inline constexpr llvm::StringLiteral kAttend = "husk::attend",
                                      kAttendInGroups = "husk::attend_in_groups",
+                                     kGroupedMm = "husk::grouped_mm",
                                      kIntMm = "husk::int_mm",
                                      kUnpackInt4 = "husk::unpack_int4";
 } // namespace own

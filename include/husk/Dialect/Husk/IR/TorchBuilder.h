@@ -29,6 +29,7 @@ public:
   // These return their operand where it already is what is asked for.
   TensorValue convert(TensorValue tensor, mlir::Type elementType);
   TensorValue expand(TensorValue tensor, llvm::ArrayRef<int64_t> shape);
+  /// One of the sizes may be dynamic.
   TensorValue reshape(TensorValue tensor, llvm::ArrayRef<int64_t> shape);
 
   /// Calls `schema` for its write to its first argument.
@@ -74,9 +75,26 @@ inline bool isOneOf(TorchOp op, std::initializer_list<Operator> operators) {
 /// Whether `op` gives its first argument's elements in the same row-major
 /// order.
 bool keepsElementOrder(TorchOp op);
+/// Whether `op` is a view that changes nothing, as `x[:]` is.
+bool isIdleView(TorchOp op);
 
 /// Whether `op` swaps the two dimensions of a matrix.
 bool isTranspose(TorchOp op);
+
+/// If `op` only reorders dimensions: for each of its result's, which of its
+/// operand's that is.
+std::optional<llvm::SmallVector<int64_t>> findPermutation(TorchOp op);
+
+/// The dimensions of a dense tensor, outermost first. Nothing if its type does
+/// not tell, or if its rows are not contiguous.
+std::optional<llvm::SmallVector<int64_t>> findDimOrder(TensorType type);
+
+/// The indices, if `op` picks along the first dimension of its first argument.
+TensorValue findRowIndices(TorchOp op);
+
+/// Leaves of such an op, whose result is unused, only that it raises PyTorch's
+/// own error for a bad index.
+void keepOnlyCheck(TorchOp op);
 
 namespace attention {
 /// The first arguments of every attention operator.

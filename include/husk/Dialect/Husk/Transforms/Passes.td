@@ -131,6 +131,22 @@ def SplitBatchesPass : Pass<"husk-split-batches", "::mlir::func::FuncOp"> {
                         "The most matrices that a batch is split into">];
 }
 
+def RouteProductsPass : Pass<"husk-route-products", "::mlir::func::FuncOp"> {
+  let summary = "Make a grouped product of each product with experts that a router picks";
+  let description = [{
+    A `bmm` with `weights[indices]` copies a matrix for each index. If the weights are
+    quantized, it becomes a sort of the rows by their indices, and a `husk::grouped_mm` with
+    all the weights, which fusion knows. The indexing may also come before the weights are
+    decoded, as in `codes[indices] * scales[indices]`, and an `einsum` may give each row
+    several matrices.
+
+    The operators that transformers puts in the place of `aten::_grouped_mm` become
+    `husk::grouped_mm` too, for any weight, so that a program does not need that library.
+
+    Examples: [route-products.mlir](../../test/Dialect/Husk/Transforms/route-products.mlir).
+  }];
+}
+
 def DistributeProductsPass : Pass<"husk-distribute-products", "::mlir::func::FuncOp"> {
   let summary = "Give each term and each factor of a quantized weight its own product";
   let description = [{
@@ -144,7 +160,8 @@ def DistributeProductsPass : Pass<"husk-distribute-products", "::mlir::func::Fun
     | `h @ q`, also block by block | `(x @ h) @ q` |
     | `p = index_put(q, ...)` | `x @ q + x @ (p - q)`, where the second weight is `husk.sparse` |
 
-    `_scaled_mm` becomes an `mm` of its operands as floats, times its scales.
+    `_scaled_mm` becomes an `mm` of its operands as floats, times its scales, and the
+    operators of bitsandbytes become the ops that they stand for.
 
     Examples: [distribute-products.mlir](../../test/Dialect/Husk/Transforms/distribute-products.mlir).
   }];
@@ -187,9 +204,9 @@ def FuseDequantMatmulPass : Pass<"husk-fuse-dequant-matmul", "::mlir::ModuleOp">
     writes to the form `(codes - zero) * scale + offset`, and outlines what
     computes those four as the recipe of a `husk.pack`. A scale or a bias after
     the product is taken in. Operators that hide such a product, and whose meaning
-    is known, become the same op, and an embedding becomes `husk.dequant_rows`. A
-    product with a gradient is `transposed`, so that it shares the packed copy of
-    the forward pass.
+    is known, become the same op. An embedding becomes `husk.dequant_rows`, and a grouped
+    product `husk.routed_matmul`. A product with a gradient is `transposed`, so that it
+    shares the packed copy of the forward pass.
 
     The module's `husk.layouts` gives each product its layout or its obstacle. The entry
     function's `husk.products` reports what was done. A weight whose values have no layout
@@ -258,6 +275,10 @@ def BoundAttentionPass : Pass<"husk-bound-attention", "::mlir::ModuleOp"> {
     only for the portable operator, and only with groups of heads. Keys and values
     whose heads were repeated for a group of queries are read in place, also by
     the operators that stay and that take such groups themselves.
+
+    On the CPU, causal attention in `f32` becomes the op too. There the op also takes in what
+    would copy a whole cache or mask first: a choice among the sequences of a cache, the scales of one
+    in `i8`, and the floats that a mask of truths was turned into.
 
     Examples: [bound-attention.mlir](../../test/Dialect/Husk/Transforms/bound-attention.mlir).
   }];

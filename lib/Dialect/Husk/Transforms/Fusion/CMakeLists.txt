@@ -9,6 +9,7 @@ add_husk_library(HuskFusion
   FormFinder.cpp
   FormOfWrites.cpp
   FuseDequantMatmul.cpp
+  Gathers.cpp
   Indices.cpp
   LibraryOperators.cpp
   NormalizeIntegerProducts.cpp
@@ -18,6 +19,8 @@ add_husk_library(HuskFusion
   Recipe.cpp
   RemoveMutation.cpp
   RemoveWrites.cpp
+  RouteProducts.cpp
+  RoutedProduct.cpp
   RowLookup.cpp
   SplitBatches.cpp
   UnknownUses.cpp

@@ -43,6 +43,7 @@ static std::optional<Culprit> tryRemovingWrites(func::FuncOp function,
 Decoding Decoding::find(const Weight &weight, const Recipe &recipe,
                         const Aliasing &aliasing) {
   Decoding found;
+  found.ends = weight.ends;
   found.rows = weight.isAdjoint ? weight.columns : weight.rows;
   found.columns = weight.isAdjoint ? weight.rows : weight.columns;
   husk::TensorType type = weight.value.getType();
@@ -64,14 +65,18 @@ Decoding Decoding::find(const Weight &weight, const Recipe &recipe,
   auto body = std::make_unique<Block>();
   Location loc = weight.value.getLoc();
   Type index = IndexType::get(loc.getContext());
-  Index row(body->addArgument(index, loc), found.rows),
+  Index row(body->addArgument(index, loc),
+            weight.getNumMatrices() * found.rows),
       column(body->addArgument(index, loc), found.columns);
+  ElementFinder finder(*body, originals, type);
+  Indices at(type.getRank() - 2);
+  if (weight.ends) {
+    at[0] = finder.indices.divide(row, found.rows);
+    row = finder.indices.wrap(row, found.rows);
+  }
   if (weight.isTransposed != weight.isAdjoint)
     std::swap(row, column);
-  Indices at(type.getRank() - 2);
   at.append({row, column});
-
-  ElementFinder finder(*body, originals, type);
   Value element = finder.find(function->front().back().getOperand(0), at);
   found.culprit = finder.culprit;
   if (!element)
@@ -86,8 +91,9 @@ Decoding Decoding::find(const Weight &weight, const Recipe &recipe,
 
 DecodeOp Decoding::create(TorchBuilder &builder, TensorValue input,
                           husk::TensorType result) {
-  auto op = DecodeOp::create(builder, result, input, tensors, ValueRange(),
-                             rows, columns, IntegerAttr(), FlatSymbolRefAttr());
+  auto op =
+      DecodeOp::create(builder, result, input, ends, tensors, ValueRange(),
+                       rows, columns, IntegerAttr(), FlatSymbolRefAttr());
   op.getBody().push_back(body.release());
   return op;
 }

@@ -23,6 +23,7 @@ struct Decoding {
 
   llvm::SmallVector<mlir::Value> tensors;
   /// As the op has them.
+  mlir::Value ends;
   int64_t rows = 0, columns = 0;
 };
 

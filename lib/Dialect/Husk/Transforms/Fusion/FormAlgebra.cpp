@@ -51,6 +51,56 @@ void FormAlgebra::transpose(WeightForm &form) {
               {shape[1], shape[0]}};
 }
 
+TermValue FormAlgebra::join(ArrayRef<WeightForm> parts, size_t term,
+                            int64_t dim) {
+  const TermValue &first = parts[0].terms[term];
+  int64_t inner = llvm::product_of(ArrayRef(shape).drop_front(dim + 1));
+  ArrayRef<int64_t> full = first.shape;
+  while (!full.empty() && llvm::product_of(full) > inner)
+    full = full.drop_front();
+  auto getTail = [&](const TermValue &own) {
+    SmallVector<int64_t> tail(full.size(), 1);
+    llvm::copy(llvm::reverse(getShape(own.value).take_back(full.size())),
+               tail.rbegin());
+    return tail;
+  };
+  auto isAlike = [&](const WeightForm &part) {
+    const TermValue &own = part.terms[term];
+    return own && ArrayRef(own.shape).take_back(full.size()) == full &&
+           getTail(own) == getTail(first) &&
+           own.value.getType().getDevice() ==
+               first.value.getType().getDevice() &&
+           getNumElements(own.value) > 1;
+  };
+  if (!first || llvm::product_of(full) != inner ||
+      llvm::is_contained(shape, 0) || getTail(first) == full ||
+      !llvm::all_of(parts, isAlike))
+    return {};
+
+  auto append = [](ArrayRef<int64_t> head, ArrayRef<int64_t> tail) {
+    return llvm::to_vector_of<int64_t>(llvm::concat<const int64_t>(head, tail));
+  };
+  SmallVector<int64_t> tail = getTail(first),
+                       head(ArrayRef(shape).take_front(dim + 1));
+  SmallVector<Value> pieces;
+  for (const WeightForm &part : parts) {
+    const TermValue &own = part.terms[term];
+    ArrayRef<int64_t> outer = ArrayRef(own.shape).drop_back(full.size());
+    head[dim] = llvm::product_of(outer) /
+                llvm::product_of(ArrayRef(shape).take_front(dim));
+    pieces.push_back(builder.reshape(
+        builder.expand(builder.convert(own.value, builder.getF32Type()),
+                       append(outer, tail)),
+        append(head, tail)));
+  }
+  head[dim] = shape[dim];
+  return {builder.callWithList(aten::Cat, pieces,
+                               builder.getI64IntegerAttr(dim),
+                               cast<husk::TensorType>(pieces[0].getType())
+                                   .getView(append(head, tail))),
+          append(head, full)};
+}
+
 TensorValue FormAlgebra::getCentered(const WeightForm &form) {
   TensorValue codes = get(form, kCodes);
   return form.terms[Zero]

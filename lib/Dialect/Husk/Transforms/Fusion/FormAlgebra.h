@@ -61,6 +61,9 @@ public:
   /// Makes `form` that of the tensor broadcast to `wider`, or transposed.
   void broadcast(WeightForm &form, llvm::ArrayRef<int64_t> wider);
   void transpose(WeightForm &form);
+  /// A term of the concatenation of `parts` along `dim`, which stays broadcast
+  /// along the later dimensions. Null unless all are broadcast alike there.
+  TermValue join(llvm::ArrayRef<WeightForm> parts, size_t term, int64_t dim);
 
   // Where both operands have codes, the result gets new ones. These are few and
   // exact if the two scales are multiples of each other, as they are for the

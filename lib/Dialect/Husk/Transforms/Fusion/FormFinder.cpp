@@ -254,6 +254,12 @@ WeightForm FormFinder::throughMovement(TorchOp op, TensorValue result,
     if (llvm::none_of(parts,
                       [&](auto &part) { return bool(part.terms[term]); }))
       continue;
+    if (std::optional<int64_t> dim = getDim(op, 1, result.getType().getRank());
+        dim && op.getSchema() == aten::Cat)
+      form.terms[term] =
+          FormAlgebra(builder, getShape(result)).join(parts, term, *dim);
+    if (form.terms[term])
+      continue;
     SmallVector<TensorValue> pieces;
     for (auto [number, part] : llvm::zip(sources, parts))
       pieces.push_back(FormAlgebra(builder, getShape(op.getOperand(number)))

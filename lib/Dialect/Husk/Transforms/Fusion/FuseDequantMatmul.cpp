@@ -3,6 +3,7 @@
 
 #include "Decoding.h"
 #include "Product.h"
+#include "RoutedProduct.h"
 #include "RowLookup.h"
 #include "UnknownUses.h"
 #include "husk/Dialect/Husk/Analysis/Entry.h"
@@ -55,6 +56,8 @@ private:
               function_ref<Recipe()> outline);
   template <typename Use>
   void decode(const Use &use, Type element);
+  template <typename Use>
+  void fuse(const Use &use, Type element);
 
   func::FuncOp entry;
   ArrayAttr layouts;
@@ -108,14 +111,14 @@ Attribute Report::toAttribute(func::FuncOp entry) const {
                : nullptr;
   };
   Culprit blamed = obstacle ? culprit : Culprit();
+  int64_t rows = weight.getNumMatrices() * weight.rows;
   return builder.getAttr<UseAttr>(
-      weight.rows, weight.columns, weight.isLookup,
+      rows, weight.columns, weight.isLookup,
       getLine(Culprit::of(weight.user), /*isOutermost=*/true), source,
       obstacle ? builder.getAttr<ObstacleAttr>(obstacle) : nullptr,
       blamed.schema, getLine(blamed),
-      bits ? builder.getF64FloatAttr(
-                 static_cast<double>(bits) /
-                 static_cast<double>(weight.rows * weight.columns))
+      bits ? builder.getF64FloatAttr(static_cast<double>(bits) /
+                                     static_cast<double>(rows * weight.columns))
            : nullptr,
       /*kernel=*/nullptr, weight.user->hasAttr(kCorrectedAttr),
       weight.user->hasAttr(kRotatedAttr), undecoded.schema, getLine(undecoded));
@@ -143,8 +146,9 @@ PackOp Fusion::pack(const Weight &weight, Type element,
     if (!recipe.obstacle && isMeasured(obstacle.cause))
       pack = PackOp::create(
           builder, user.getLoc(),
-          builder.getType<PackedType>(weight.rows, weight.columns,
-                                      weight.device),
+          builder.getType<PackedType>(weight.getNumMatrices() *
+                                          weight.getPaddedRows(),
+                                      weight.columns, weight.device),
           index, outlined.add(std::move(recipe.function)).getValue(),
           recipe.sources,
           builder.getStrArrayAttr(llvm::to_vector_of<StringRef>(recipe.planes)),
@@ -211,6 +215,17 @@ void Fusion::decode(const Use &use, Type element) {
       });
 }
 
+/// For a use that takes in no other op.
+template <typename Use>
+void Fusion::fuse(const Use &use, Type element) {
+  if (PackOp packed = pack(use.weight, element, [&] {
+        return Recipe::outline(use.weight, aliasing);
+      }))
+    use.replace(packed.getResult());
+  else
+    decode(use, element);
+}
+
 /// The products with a constant, such as the identity, that only serve to
 /// decode the weight of a later one.
 DenseSet<Operation *> Fusion::findDecoders(ArrayRef<TorchOp> ops) const {
@@ -235,6 +250,8 @@ void Fusion::run() {
   SmallVector<TorchOp> ops = listCalls(entry.front());
   DenseSet<Operation *> decoders = findDecoders(ops);
   for (TorchOp op : ops) {
+    if (auto routed = RoutedProduct::match(op, provenance))
+      fuse(*routed, routed->input.getType().getElementType());
     std::optional<Product> product = Product::match(op, provenance);
     if (!product || decoders.contains(op))
       continue;
@@ -253,13 +270,12 @@ void Fusion::run() {
     std::optional<RowLookup> lookup = RowLookup::match(op, provenance);
     if (!lookup || inRecipes.contains(op))
       continue;
-    Type element = IntegerType::get(op.getContext(), 64);
-    if (PackOp packed = pack(lookup->weight, element, [&] {
-          return Recipe::outline(lookup->weight, aliasing);
-        }))
-      lookup->replace(packed.getResult());
-    else
-      decode(*lookup, element);
+    if (op->use_empty() && !op.getGrad()) {
+      reported.insert_range(Slice::of(lookup->weight, aliasing).ops);
+      keepOnlyCheck(op);
+    } else {
+      fuse(*lookup, IntegerType::get(op.getContext(), 64));
+    }
   }
 
   for (const Weight &weight : findUnknownUses(entry, provenance, reported))

@@ -67,7 +67,7 @@ void Weight::findObstacle(husk::TensorType type) {
     obstacle = Cause::NoKernelsForDevice;
   else if (!isActivationType(element) && !isInteger)
     obstacle = Cause::ActivationType;
-  else if (rows == 0 || columns == 0)
+  else if (rows == 0 || columns == 0 || getNumMatrices() == 0)
     obstacle = Cause::Empty;
 }
 
@@ -121,6 +121,22 @@ static void addInnerTerms(TorchBuilder &builder, const WeightForm &form,
   }
 }
 
+/// The matrices of a routed weight as its packed copy has them. The padding
+/// repeats a row, so that it asks nothing new of the layout.
+static TensorValue arrangeStack(TorchBuilder &builder, const Weight &weight,
+                                TensorValue stack) {
+  stack = weight.isTransposed ? builder.transpose(stack) : stack;
+  int64_t matrices = weight.getNumMatrices(), rows = weight.getPaddedRows();
+  if (rows == weight.rows)
+    return stack;
+  TensorValue padding =
+      builder.expand(builder.narrow(stack, 1, 1),
+                     {matrices, rows - weight.rows, weight.columns});
+  return builder.callWithList(
+      aten::Cat, {stack, padding}, builder.getI64IntegerAttr(1),
+      stack.getType().getView({matrices, rows, weight.columns}));
+}
+
 Recipe Recipe::outline(const Weight &weight, const Aliasing &aliasing) {
   TorchOp user = weight.user;
   Slice slice = Slice::of(weight, aliasing);
@@ -139,6 +155,9 @@ Recipe Recipe::outline(const Weight &weight, const Aliasing &aliasing) {
   auto getCopy = [&](Value value) {
     return cast<TensorValue>(mapping.lookup(value));
   };
+  TensorValue value = getCopy(weight.value);
+  if (weight.ends)
+    value = arrangeStack(builder, weight, value);
 
   Aliasing localAliasing(function.front());
   Provenance provenance(function, localAliasing);
@@ -148,12 +167,12 @@ Recipe Recipe::outline(const Weight &weight, const Aliasing &aliasing) {
     OwningOpRef<TorchOp> copy = cast<TorchOp>(user->clone(mapping));
     form = weight.unpack(builder, *copy, weight);
   } else if (weight.isSparse) {
-    form = WeightForm::of(getCopy(weight.value));
+    form = WeightForm::of(value);
   } else {
-    form = finder.find(getCopy(weight.value));
+    form = finder.find(value);
   }
   recipe.culprits = finder.culprits;
-  if (weight.isTransposed)
+  if (weight.isTransposed && !weight.ends)
     FormAlgebra(builder, {weight.columns, weight.rows}).transpose(form);
   if (weight.scale)
     FormAlgebra(builder, {weight.rows, weight.columns})
@@ -212,6 +231,18 @@ OwningOpRef<func::FuncOp> Recipe::outlineUnfused(const Weight &weight,
                  ValueRange{value, input})
                  .getResult(0);
     result = builder.call(aten::Contiguous, {result}, type);
+  } else if (weight.ends) {
+    Value ends =
+        function.front().addArgument(weight.ends.getType(), builder.getLoc());
+    function.setType(
+        builder.getFunctionType(function.front().getArgumentTypes(), {}));
+    result = builder.call(own::kGroupedMm,
+                          {input,
+                           weight.isTransposed != weight.isAdjoint
+                               ? value
+                               : builder.transpose(value),
+                           ends},
+                          type);
   } else if (weight.isOpaque) {
     // Such an operator may ask for a contiguous input.
     Value dense = builder.call(aten::Contiguous, {input}, input.getType());

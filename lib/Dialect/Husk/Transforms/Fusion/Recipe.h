@@ -15,6 +15,14 @@ struct Weight {
   /// are of `type`.
   void findObstacle(TensorType type);
 
+  int64_t getNumMatrices() const { return ends ? getShape(value)[0] : 1; }
+  /// What each matrix takes in the packed copy.
+  int64_t getPaddedRows() const {
+    return ends ? static_cast<int64_t>(
+                      llvm::alignTo(rows, RoutedMatmulOp::kRowMultiple))
+                : rows;
+  }
+
   TorchOp user;
   /// If there is one, why no fused op can stand for `user`.
   Obstacle obstacle;
@@ -26,6 +34,9 @@ struct Weight {
   int64_t rows = 0, columns = 0;
   /// Null, or what each of the `rows`, or all of them, is multiplied by.
   TensorValue scale;
+  /// If not null, `value` is a stack of matrices, and these are the ends of the
+  /// rows that each of them multiplies.
+  TensorValue ends;
   /// Where the activations are.
   llvm::StringRef device;
   /// Whether `user` sums over the rows, as the gradient of an input does.

@@ -6,22 +6,9 @@
 using namespace mlir;
 using namespace husk;
 
-static TensorValue findIndices(TorchOp op) {
-  if (op.getSchema() == aten::Embedding)
-    return op.getTensor(1);
-  if (op.getSchema() == aten::IndexSelect && getNumber(op, 1) == 0 &&
-      op.getTensor(2) && op.getTensor(2).getType().getRank() == 1)
-    return op.getTensor(2);
-  if (op.getSchema() != aten::Index || op.getNumOperands() != 2)
-    return {};
-  auto list = cast<ArrayAttr>(op.getArguments()[1]);
-  return isa<OperandAttr>(list[0]) ? dyn_cast<TensorValue>(op.getOperand(1))
-                                   : TensorValue();
-}
-
 std::optional<RowLookup> RowLookup::match(TorchOp op,
                                           const Provenance &provenance) {
-  TensorValue indices = findIndices(op), value = op.getTensor(0);
+  TensorValue indices = findRowIndices(op), value = op.getTensor(0);
   if (!indices || !value || value.getType().getRank() != 2 || op.getRaw() ||
       !value.getType().getElementType().isFloat() || !value.getDefiningOp())
     return std::nullopt;
@@ -66,14 +53,5 @@ void RowLookup::replace(UseBuilder lookUp) const {
   Value result =
       lookUp(builder, builder.convert(indices, builder.getI64Type()), type);
   op.getResult(0).replaceAllUsesWith(result);
-
-  // The old op stays to raise PyTorch's own error for a bad index. It gets a
-  // weight of one column that takes no memory.
-  op.setOperand(
-      0, builder.expand(builder.scalar(0, type.getDevice()), {weight.rows, 1}));
-  SmallVector<int64_t> shape(type.getShape());
-  shape.back() = 1;
-  op.getResult(0).setType(
-      type.getDense(shape, builder.getF32Type()).getView(shape));
-  op.setOrdered(true);
+  keepOnlyCheck(op);
 }

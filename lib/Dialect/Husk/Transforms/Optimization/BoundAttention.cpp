@@ -1,11 +1,13 @@
 // Lets attention read only the part of a cache that it needs, and only once.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "AttentionSources.h"
 #include "husk/Dialect/Husk/Analysis/Aliasing.h"
 #include "husk/Dialect/Husk/Analysis/RowOps.h"
 #include "husk/Dialect/Husk/IR/TorchBuilder.h"
 #include "husk/Dialect/Husk/Transforms/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Transforms/WalkPatternRewriteDriver.h"
 
 namespace husk {
@@ -140,8 +142,16 @@ struct RaiseAttention final : OpRewritePattern<TorchOp> {
     Places places = getPlaces(op);
     TensorValue query = op.getTensor(Query), mask = op.getTensor(places.mask);
     auto scale = dyn_cast_if_present<Value>(op.getArgument(places.factor));
+    auto type = cast<husk::TensorType>(op.getResult(0).getType());
+    // With 16-bit floats, PyTorch may have a faster instruction for its
+    // products.
+    bool isCausal = getNumber(op, places.isCausal, 0) == 1 && !scale && !mask &&
+                    type.getElementType().isF32() &&
+                    AttentionOp::suitsCPUKernels(query.getType(), type, mask);
     if (getNumber(op, places.dropout, 0) != 0 ||
-        getNumber(op, places.isCausal, 0) != 0 ||
+        getNumber(op, places.isCausal, 0) != isCausal ||
+        (mask && !mask.getType().getElementType().isFloat() &&
+         !isGPU(type.getDevice())) ||
         (scale && !scale.getType().isF64()) ||
         AttentionOp::findFault(query, op.getTensor(Keys), op.getTensor(Values),
                                mask))
@@ -163,8 +173,9 @@ struct RaiseAttention final : OpRewritePattern<TorchOp> {
                                         rewriter.getF64FloatAttr(*factor));
     rewriter.replaceAllUsesWith(
         op.getResult(0),
-        AttentionOp::create(rewriter, op.getLoc(), op.getResult(0).getType(),
-                            query, keys, values, mask, scale));
+        AttentionOp::create(rewriter, op.getLoc(), type, query, keys, values,
+                            mask, scale, /*slots=*/Value(),
+                            /*scales=*/ValueRange(), isCausal));
     rewriter.eraseOp(op);
     return success();
   }
@@ -206,6 +217,13 @@ struct BoundAttentionPass final
     patterns.add<RaiseAttention>(&getContext(), /*benefit=*/2);
     patterns.add<ShareHeads, AttendInPlace>(&getContext());
     walkAndApplyPatterns(getOperation(), std::move(patterns));
+    for (func::FuncOp function : getOperation().getOps<func::FuncOp>()) {
+      if (function.isExternal() || function.getOps<AttentionOp>().empty())
+        continue;
+      Aliasing aliasing(function.front());
+      for (AttentionOp op : function.getOps<AttentionOp>())
+        readInPlace(op, aliasing);
+    }
   }
 };
 

@@ -1,4 +1,5 @@
 add_husk_library(HuskOptimization
+  AttentionSources.cpp
   BoundAttention.cpp
   CollapseViews.cpp
   FuseElementwise.cpp
