@@ -34,6 +34,7 @@ target_link_libraries(HuskRuntime PUBLIC Husk::Torch PRIVATE ${CMAKE_DL_LIBS})
 
 add_library(HuskFiles STATIC
   API/Program.cpp
+  API/Session.cpp
   API/TensorFile.cpp
   Files/Checksums.cpp
   Files/Conditions.cpp

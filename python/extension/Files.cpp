@@ -63,14 +63,29 @@ void husk::python::bindFiles(py::module_ &module) {
             return compute([&] { return Program(path, device, choose(maps)); });
           }))
       .def_property_readonly("file", &Program::getFile)
+      .def("session", &Program::session);
+
+  py::class_<Session>(module, "Session")
       .def("run",
-           [](Program &program, const NamedTensors &inputs,
+           [](Session &session, const NamedTensors &inputs,
               const std::string &entry, Driver *driver,
               const py::object &record) {
              Graphs::Recorder recorder = toRecorder(record);
              return compute(
-                 [&] { return program.run(inputs, entry, driver, recorder); });
+                 [&] { return session.run(inputs, entry, driver, recorder); });
            })
       .def("reset",
-           [](Program &program) { callRuntime([&] { program.reset(); }); });
+           [](Session &session) { callRuntime([&] { session.reset(); }); })
+      .def("copy",
+           [](const Session &session) {
+             return compute([&] { return session; });
+           })
+      .def("truncate",
+           [](Session &session, int64_t length, int64_t sequence,
+              Driver *driver) {
+             callRuntime([&] { session.truncate(length, sequence, driver); });
+           })
+      .def_property_readonly("lengths", [](const Session &session) {
+        return compute([&] { return session.getLengths(); });
+      });
 }

@@ -12,7 +12,7 @@ from husk.errors import (
     HuskWarning,
     UnsupportedError,
 )
-from husk.loaded import LoadedProgram, load
+from husk.loaded import LoadedProgram, Session, load
 from husk.program import Program, explain, export, save
 from husk.report import Product, Report
 from husk.state import load_state, save_state
@@ -28,6 +28,7 @@ __all__ = [
     "Product",
     "Program",
     "Report",
+    "Session",
     "UnsupportedError",
     "check",
     "explain",

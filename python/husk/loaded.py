@@ -2,6 +2,7 @@
 
 import functools
 import json
+import operator
 import os
 import warnings
 import zlib
@@ -29,10 +30,10 @@ _MARKS = ("_dynamo_", "_has_dynamo_", "_is_param", "_is_hf_initialized")
 
 
 class LoadedEntry:
-    """One entry point of a `LoadedProgram`. Call it as the model was called."""
+    """One entry point of a `Session`. Call it as the model was called."""
 
-    def __init__(self, program: native.Program, entry: schema.Entry, classes: Classes) -> None:
-        self._program, self._entry, self._classes = program, entry, classes
+    def __init__(self, session: native.Session, entry: schema.Entry, classes: Classes) -> None:
+        self._session, self._entry, self._classes = session, entry, classes
         self._parameters = {own.name: json.loads(own.tree) for own in entry.parameters}
         self._suits_graph = any(variant.suits_graph for variant in entry.variants)
         self._recorder = Recorder(functools.partial(_warn_of_capture, entry.name))
@@ -65,7 +66,7 @@ class LoadedEntry:
                 "under torch.no_grad()"
             )
         try:
-            outputs = self._program.run(
+            outputs = self._session.run(
                 inputs, self._entry.name, driver, self._choose_recorder(driver)
             )
         except native.RolledBack as error:
@@ -85,15 +86,16 @@ def _warn_of_capture(entry: str, reason: str) -> None:
     )
 
 
-class LoadedProgram:
-    """What `husk.load` gives. Calling it calls its first entry point."""
+class Session:
+    """A program's entry points, with state of their own and the program's weights. Calling it calls
+    the first. Each session may run in a thread of its own."""
 
-    def __init__(self, program: native.Program, classes: Classes) -> None:
-        self._program, self._manifest = program, read_manifest(program.file)
+    def __init__(
+        self, session: native.Session, manifest: schema.Manifest, classes: Classes
+    ) -> None:
+        self._session, self._manifest, self._classes = session, manifest, classes
         #: The entry points by name.
-        self.entries = {
-            entry.name: LoadedEntry(program, entry, classes) for entry in self._manifest.entries
-        }
+        self.entries = {own.name: LoadedEntry(session, own, classes) for own in manifest.entries}
         self._first = next(iter(self.entries.values()))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -105,6 +107,45 @@ class LoadedProgram:
                 f"there is no entry point {name!r}; the program has {list(self.entries)}"
             )
         return self.entries[name]
+
+    def reset(self) -> None:
+        """Gives the state, such as a cache of keys, the values that were saved."""
+        self._session.reset()
+
+    def copy(self) -> "Session":
+        """A session that goes on from the same state."""
+        return Session(self._session.copy(), self._manifest, self._classes)
+
+    def __copy__(self) -> "Session":
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> "Session":
+        return self.copy()
+
+    @property
+    def lengths(self) -> list[int]:
+        """For a decoder from `husk compile`, the tokens in each of its sequences."""
+        return self._session.lengths
+
+    def truncate(self, length: int, sequence: int = 0) -> None:
+        """Forgets all but the first `length` tokens of such a sequence. If the model has recurrent
+        state or a sliding window, it reads those again."""
+        try:
+            self._session.truncate(operator.index(length), operator.index(sequence), make_driver())
+        except TypeError:
+            raise HuskError(f"truncate takes integers, not {length!r} and {sequence!r}") from None
+
+
+class LoadedProgram(Session):
+    """What `husk.load` gives: the weights, and a first session."""
+
+    def __init__(self, program: native.Program, classes: Classes) -> None:
+        super().__init__(program.session(), read_manifest(program.file), classes)
+        self._program = program
+
+    def session(self) -> Session:
+        """One with the state that was saved."""
+        return Session(self._program.session(), self._manifest, self._classes)
 
     @property
     def target(self) -> str:
@@ -119,10 +160,6 @@ class LoadedProgram:
             for name, tensor in self._program.file.tensors.items()
             if name.startswith(ATTACHMENT)
         }
-
-    def reset(self) -> None:
-        """Gives the state, such as a cache of keys, the values that were saved."""
-        self._program.reset()
 
     def report(self) -> Report:
         """What `husk.explain` gave for its entry points."""

@@ -10,7 +10,7 @@ from husk import _simulator
 from husk._base.native import native
 from husk._calling.simulation import simulated_gpu
 from husk.errors import DeviceError, HuskError
-from husk.loaded import LoadedEntry, LoadedProgram
+from husk.loaded import LoadedEntry, Session
 from husk.program import Program
 
 __all__ = [
@@ -24,7 +24,7 @@ __all__ = [
     "simulated_gpu",
 ]
 
-Runnable = Program | LoadedProgram | LoadedEntry
+Runnable = Program | Session | LoadedEntry
 
 
 class SimulationError(HuskError):
@@ -80,7 +80,7 @@ def simulate(program: Runnable, /, *args: Any, **kwargs: Any) -> Any:
 
 def profile(program: Runnable, /, *args: Any, **kwargs: Any) -> tuple[Any, list[Launch]]:
     """What `simulate` gives, and the launches that it took."""
-    if isinstance(program, LoadedProgram):
+    if isinstance(program, Session):
         program = program._first
     if not isinstance(program, (Program, LoadedEntry)):
         raise HuskError(

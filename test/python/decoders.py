@@ -4,7 +4,8 @@ import torch
 import transformers
 from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 
-from husk._cli.caches import StaticCache
+from husk._cli.cache_layers import Room
+from husk._cli.caches import OwnCache
 
 CLASSES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM", "gemma3": "Gemma3ForCausalLM"}
 WORDS, CONTEXT = 96, 150
@@ -25,7 +26,5 @@ def make_decoder(name, dtype=torch.bfloat16, layers=2, batch=1, **settings):
         if "norm" in own_name:
             parameter.add_(torch.randn_like(parameter) / 4)
     quantize_(model, IntxWeightOnlyConfig(torch.int4, PerGroup(32)))
-    cache = model.attention_cache = StaticCache(model, CONTEXT)
-    cache.layers = [[held.repeat(batch, 1, 1, 1) for held in layer] for layer in cache.layers]
-    cache.mask = cache.mask.repeat(batch, 1)
+    model.attention_cache = OwnCache(model, Room(CONTEXT, batch))
     return model, lambda ids: model.attention_cache.append(model, ids)

@@ -26,6 +26,11 @@ ARCHITECTURES = {
         },
         {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 32},
     ),
+    "olmoe": (
+        "olmoe",
+        {"num_experts": 4, "num_experts_per_tok": 2},
+        {"expert_count": 4, "expert_used_count": 2},
+    ),
     "granite": (
         "granite",
         {"attention_multiplier": 0.5, "residual_multiplier": 0.25, "logits_scaling": 2.0},

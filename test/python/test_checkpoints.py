@@ -1,5 +1,6 @@
 """`husk compile` writes a file that gives what the checkpoint's model does, or none."""
 
+import functools
 import io
 import json
 import sys
@@ -80,20 +81,33 @@ def test_a_model_that_starts_again_past_a_threshold(tmp_path, capsys):
 
 
 def test_a_model_that_disagrees_with_its_own_generate(tmp_path, capsys):
-    save(
+    model = save(
         transformers.RobertaForCausalLM,
         tmp_path,
         **SIZES | TEXT | {"num_hidden_layers": 1},
         is_decoder=True,
     )
-    assert "a call of the model without `generate`" in refuse(capsys, tmp_path, "--context", 8)
+    path = tmp_path / "model.husk"
+    assert main(["compile", str(tmp_path), "-o", str(path), "--context=8"]) == 0
+    assert "`generate` differs from its `forward`" in capsys.readouterr().err
+    program, ids = husk.load(path), torch.arange(5, 11)[None]
+    program(ids[:, :5])
+    assert_close(program(ids[:, 5:]), model(ids).logits[:, -1])
 
 
-@pytest.mark.parametrize("cls", ["MambaForCausalLM", "Lfm2ForCausalLM"])
-def test_other_state_is_refused_in_a_sentence(cls, tmp_path, capsys):
-    layers = {"layer_types": ["conv", "full_attention"]} if "Lfm2" in cls else {}
-    save(getattr(transformers, cls), tmp_path, **DECODER, **layers)
-    assert f"a {cls} keeps no keys and values, or other state too" in refuse(capsys, tmp_path)
+def test_state_that_grows_is_refused_in_a_sentence(tmp_path, capsys, monkeypatch):
+    forward = transformers.LlamaModel.forward
+
+    @functools.wraps(forward)
+    def remember(self, input_ids, *args, **kwargs):
+        outputs = forward(self, input_ids, *args, **kwargs)
+        for cache in (own for own in outputs.values() if isinstance(own, transformers.Cache)):
+            cache.seen = torch.cat([getattr(cache, "seen", input_ids[:, :0]), input_ids], 1)
+        return outputs
+
+    monkeypatch.setattr(transformers.LlamaModel, "forward", remember)
+    create("llama", tmp_path)
+    assert "its cache changes seen in a way" in refuse(capsys, tmp_path)
 
 
 @pytest.mark.parametrize("replacement", [None, torch.zeros(3, 3)])

@@ -112,7 +112,7 @@ def test_the_commands(tmp_path, capsys, architecture):
 
 def test_experts_generate_in_another_process(tmp_path, capsys):
     write_model(tmp_path / "m.gguf", "qwen3moe")
-    command(capsys, "compile", tmp_path / "m.gguf", "-o", tmp_path / "m.husk")
+    assert not command(capsys, "compile", tmp_path / "m.gguf", "-o", tmp_path / "m.husk")["unfused"]
     arguments = ["generate", str(tmp_path / "m.husk"), "w3", "-n", "3"]
     apart = subprocess.check_output([sys.executable, "-m", "husk", *arguments, "--json"])
     assert json.loads(apart)["tokens"] == command(capsys, *arguments)["tokens"]

@@ -118,7 +118,10 @@ def test_integers_are_torchaos(bits, group, dtype):
         ao.PerGroup(group) if group else ao.PerAxis(0),
         scale_dtype=torch.float16 if rounds else None,
     )
-    expected = quantize._apply(config, weight).dequantize()
+    layer = torch.nn.Linear(128, 16, bias=False)
+    layer.weight.data = weight
+    ao.quantize_(layer, config)
+    expected = layer.weight.dequantize()
     actual = quantize._to_integers(weight, bits, group, rounds).dequantize()
     # torchao rounds the reciprocal of a float16 scale too, which moves some codes near a tie.
     assert (actual != expected).float().mean() <= 0.02 * rounds
@@ -143,7 +146,7 @@ def old_file(tmp_path, deferring):
 @pytest.mark.parametrize(
     ("owner", "step"),
     [
-        (compilation.Export, "trace_apart"),
+        (compilation.Export, "trace_pieces"),
         (streaming._Spool, "add"),
         (streaming.Streaming, "complete"),
         (compilation, "find_difference"),

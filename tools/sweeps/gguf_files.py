@@ -41,6 +41,7 @@ _SEEDED: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 256,
         "norm_topk_prob": True,
     },
+    "olmoe": {"num_experts": 2, "num_experts_per_tok": 2},
 }
 _ODD = [
     "  two  spaces\n\n\ttab ",

@@ -15,7 +15,8 @@ _SIZES = {
     r"hidden_size_global|adapter_(in_dim|out_dim|input_size)": 64,
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_ff|dff|n_inner|d_inner": 64,
     r"num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers": 2,
-    r"num_attention_heads|(index_)?n_heads?|num_heads|(en|de)coder_attention_heads": 4,
+    r"index_n_heads": 32,  # With few, many keys score zero, and any choice among them is right.
+    r"num_attention_heads|n_heads?|num_heads|(en|de)coder_attention_heads": 4,
     r"num_key_value_heads|num_kv_heads|n_kv_heads|multi_query_group_num": 4,
     r"(global_|v_|qk_nope_)?head_dim|kv_channels|(kv|q)_lora_rank|hidden_size_per_layer_input": 16,
     r"index_topk|qk_rope_head_dim|rotary_dim": 8,
@@ -37,7 +38,9 @@ _INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
 _ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 _TOWER = {"architecture": "test_resnet", "vocab_size": 8, "vocab_offset": 120}
 _EXTRAS: dict[str, dict[str, Any]] = {
-    "bamba": _HEADS,
+    "bamba": _HEADS | {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "falcon_h1": _HEADS,
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},

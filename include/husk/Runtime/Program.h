@@ -63,29 +63,19 @@ public:
   std::filesystem::path path;
 };
 
-/// The entry points of a file, with the weights and the state that they share.
-/// Several threads may run it; if it has state, they take turns.
-class Program {
-public:
-  /// The file holds machine code, and so must be trusted like a shared library.
-  /// A program for a GPU goes to `device`, or else to that of its first call.
-  explicit Program(const std::filesystem::path &path,
-                   std::optional<c10::Device> device = std::nullopt,
-                   Loading loading = Loading::Read);
-  explicit Program(const ProgramFile &file,
-                   std::optional<c10::Device> device = std::nullopt);
-  Program(Program &&) noexcept;
-  Program &operator=(Program &&) noexcept;
-  ~Program();
+struct Model;
 
-  const ProgramFile &getFile() const;
-  bool isForGPU() const;
-  /// The first is the one that an empty name stands for.
-  std::vector<std::string> getEntryNames() const;
-  const std::vector<Input> &getInputs(const std::string &entry = "") const;
-  /// The dtype of the autocast that a call must be under, if any.
-  std::optional<c10::ScalarType>
-  getAutocast(const std::string &entry = "") const;
+/// State of its own for the entry points of a program, whose weights it shares
+/// and keeps alive. Sessions run side by side. Threads that share one take
+/// turns, if there is any state.
+class Session {
+public:
+  /// It goes on from the state that `other` has now.
+  Session(const Session &other);
+  Session &operator=(const Session &other) { return *this = Session(other); }
+  Session(Session &&) noexcept;
+  Session &operator=(Session &&) noexcept;
+  ~Session();
 
   /// An output that is a number comes as a tensor with no dimensions. CUDA
   /// kernels go to `driver`, or if that is null to NVIDIA's. With `record`, a
@@ -96,9 +86,44 @@ public:
   /// Gives the state, such as a cache of keys, the values that were saved.
   void reset();
 
+  /// For a decoder from `husk compile`, the tokens in each of its sequences.
+  std::vector<int64_t> getLengths() const;
+  /// Forgets all but the first `length` tokens of such a sequence. If the model
+  /// has recurrent state or a sliding window, it reads those again.
+  void truncate(int64_t length, int64_t sequence = 0, Driver *driver = nullptr);
+
+protected:
+  explicit Session(std::shared_ptr<Model> model);
+  const std::shared_ptr<Model> &getModel() const;
+
 private:
+  friend class Program;
   struct Impl;
   std::unique_ptr<Impl> impl;
+};
+
+/// The entry points and the weights of a file, and a first session.
+class Program : public Session {
+public:
+  /// The file holds machine code, and so must be trusted like a shared library.
+  /// A program for a GPU goes to `device`, or else to that of its first call.
+  explicit Program(const std::filesystem::path &path,
+                   std::optional<c10::Device> device = std::nullopt,
+                   Loading loading = Loading::Read);
+  explicit Program(const ProgramFile &file,
+                   std::optional<c10::Device> device = std::nullopt);
+
+  /// One with the state that was saved.
+  Session session() const { return Session(getModel()); }
+
+  const ProgramFile &getFile() const;
+  bool isForGPU() const;
+  /// The first is the one that an empty name stands for.
+  std::vector<std::string> getEntryNames() const;
+  const std::vector<Input> &getInputs(const std::string &entry = "") const;
+  /// The dtype of the autocast that a call must be under, if any.
+  std::optional<c10::ScalarType>
+  getAutocast(const std::string &entry = "") const;
 };
 
 } // namespace husk::runtime

@@ -101,23 +101,22 @@ static Input decodeInput(const schema::InputT &own) {
 
 Entry::Entry(const schema::EntryT &fields, const NamedTensors &tensors,
              Store &store)
-    : name(fields.name) {
+    : name(fields.name), restarts(fields.restarts) {
   for (const auto &input : fields.inputs)
     inputs.push_back(decodeInput(*input));
   if (fields.context)
     context = fields.context;
   auto decodeSource = [&](const schema::SourceT &source) -> Source {
-    return {source.kind, source.position,
-            source.kind == SourceKind::Stored ? &store.getSlot(source.stored)
-                                              : nullptr};
+    return {source.kind, source.kind == SourceKind::Stored
+                             ? store.findSlot(source.stored)
+                             : source.position};
   };
   for (const auto &own : fields.variants) {
     Variant &variant = variants.emplace_back();
     variant.executable =
         std::make_unique<Executable>(getBytes(tensors.at(own->code)));
     variant.executable->checkProcessor();
-    if (own->suits_graph)
-      variant.graphs = std::make_unique<Graphs>(*variant.executable);
+    variant.suitsGraph = own->suits_graph;
     for (const auto &shape : own->shapes)
       variant.shapes.push_back(shape->sizes);
     if (own->conditions)
@@ -128,7 +127,7 @@ Entry::Entry(const schema::EntryT &fields, const NamedTensors &tensors,
     for (const auto &output : own->outputs)
       variant.outputs[output->name] = decodeSource(*output->source);
     for (const auto &update : own->updates)
-      variant.updates.emplace_back(&store.getSlot(update->name),
+      variant.updates.emplace_back(store.findSlot(update->name),
                                    decodeSource(*update->source));
   }
 }
@@ -194,10 +193,10 @@ static bool mayOverlap(const at::Tensor &a, const at::Tensor &b) {
   return a.is_alias_of(b) && !endsBefore(a, b) && !endsBefore(b, a);
 }
 
-void Entry::forgetGraphs() {
-  for (Variant &variant : variants)
-    if (variant.graphs)
-      variant.graphs = std::make_unique<Graphs>(*variant.executable);
+void Entry::addGraphs(State &state) const {
+  for (const Variant &variant : variants)
+    if (variant.suitsGraph)
+      state.graphs.try_emplace(variant.executable.get(), *variant.executable);
 }
 
 NamedTensors Entry::run(const Variant &variant,
@@ -215,7 +214,8 @@ NamedTensors Entry::run(const Variant &variant,
   std::vector<c10::IValue> arguments, results;
   auto fetch = [&](const Source &source) -> at::Tensor {
     if (source.kind != SourceKind::Result)
-      return source.stored ? *source.stored : plain.at(source.position);
+      return (source.kind == SourceKind::Stored ? means.state.slots : plain)
+          .at(source.position);
     const c10::IValue &value = results.at(source.position);
     return value.isTensor() ? value.toTensor()
                             : c10::scalar_to_tensor(value.toScalar());
@@ -227,8 +227,9 @@ NamedTensors Entry::run(const Variant &variant,
                             : c10::IValue(fetch(source)));
   std::variant<Graphs::Values, Graphs::Refusal> outcome =
       Graphs::Refusal::ThisCall;
-  if (variant.graphs && means.record)
-    outcome = variant.graphs->run(arguments, means.record);
+  if (variant.suitsGraph && means.record)
+    outcome = means.state.graphs.at(variant.executable.get())
+                  .run(arguments, means.record);
   results = outcome.index()
                 ? variant.executable->run(std::move(arguments), means.driver)
                 : std::get<0>(std::move(outcome));
@@ -247,7 +248,7 @@ NamedTensors Entry::run(const Variant &variant,
   for (const auto &[slot, source] : variant.updates)
     replacements.push_back(fetch(source).clone(at::MemoryFormat::Contiguous));
   for (size_t position = 0; position < replacements.size(); ++position)
-    *variant.updates[position].first = replacements[position];
+    means.state.slots[variant.updates[position].first] = replacements[position];
   return outputs;
 }
 
@@ -280,8 +281,8 @@ NamedTensors Entry::run(const std::vector<at::Tensor> &given,
   }
   if (broken && reason.empty())
     throw InputError(c10::str("'", name, "' can't take this call: ", *broken));
-  throw InputError(c10::str("'", name, "' was not compiled for these inputs",
-                            reason, "; export it with an example like them"));
+  throw NoVariant(c10::str("'", name, "' was not compiled for these inputs",
+                           reason, "; export it with an example like them"));
 }
 
 } // namespace husk::runtime

@@ -11,10 +11,23 @@
 
 namespace husk::runtime {
 
+/// No variant of the entry point takes these sizes.
+struct NoVariant : InputError {
+  using InputError::InputError;
+};
+
+/// What the calls of one session change.
+struct State {
+  Slots slots;
+  /// They have the addresses of the slots built in.
+  std::map<const Executable *, Graphs> graphs;
+};
+
 class Entry {
 public:
-  /// How a call reaches the GPU.
+  /// What a call works on, and how it reaches the GPU.
   struct Means {
+    State &state;
     Driver *driver;
     const Graphs::Recorder &record;
   };
@@ -27,7 +40,8 @@ public:
   std::vector<at::Tensor> arrange(const NamedTensors &given) const;
   NamedTensors run(const std::vector<at::Tensor> &given, c10::DeviceType device,
                    Means means) const;
-  void forgetGraphs();
+  /// Adds its graphs to `state`.
+  void addGraphs(State &state) const;
   std::optional<c10::ScalarType> getAutocast() const {
     return variants.at(0).conditions.autocast;
   }
@@ -37,19 +51,20 @@ public:
   /// If set, each call appends the last dimension of its first input to the
   /// state, which has room for so many tokens.
   std::optional<int64_t> context;
+  /// Whether each call forgets those tokens.
+  bool restarts;
 
 private:
   struct Source {
     schema::SourceKind kind;
+    /// For a stored tensor, its slot.
     size_t position;
-    at::Tensor *stored;
   };
 
   /// What was compiled for some of the sizes that the entry point takes.
   struct Variant {
     std::unique_ptr<Executable> executable;
-    /// Null unless it suits them.
-    std::unique_ptr<Graphs> graphs;
+    bool suitsGraph = false;
     /// For each input, its sizes, with -1 for any.
     std::vector<std::vector<int64_t>> shapes;
     Conditions conditions;
@@ -58,7 +73,7 @@ private:
     std::vector<uint32_t> written;
     std::map<std::string, Source> outputs;
     /// The stored tensors that it replaces, and with what.
-    std::vector<std::pair<at::Tensor *, Source>> updates;
+    std::vector<std::pair<size_t, Source>> updates;
   };
 
   NamedTensors run(const Variant &variant, const std::vector<at::Tensor> &given,

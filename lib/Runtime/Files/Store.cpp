@@ -11,6 +11,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/InferenceMode.h>
 
+#include <cstring>
 #include <sys/mman.h>
 
 namespace husk::runtime {
@@ -40,75 +41,95 @@ Store::Store(const schema::ManifestT &manifest, const NamedTensors &tensors)
                   at::device(at::kMeta).dtype(decodeDtype(zeros->type->dtype)));
 }
 
-at::Tensor &Store::getSlot(const std::string &name) {
-  return current[name] = saved.at(name);
+size_t Store::findSlot(const std::string &name) {
+  auto [found, isNew] = numbers.try_emplace(name, placed.size());
+  if (isNew)
+    placed.push_back(saved.at(name));
+  return found->second;
 }
 
 /// On the CPU it takes memory only where it is written, as a cache fills.
-static at::Tensor makeZeros(const at::Tensor &like, at::TensorOptions options) {
-  constexpr size_t kWorthAMapping = 64 << 10;
-  size_t size = like.nbytes();
-  void *memory = options.device().is_cpu() && size >= kWorthAMapping
+static at::Tensor makeZeros(int64_t size, c10::Device device) {
+  constexpr int64_t kWorthAMapping = 64 << 10;
+  void *memory = device.is_cpu() && size >= kWorthAMapping
                      ? mmap(nullptr, size, PROT_READ | PROT_WRITE,
                             MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
                      : MAP_FAILED;
   if (memory == MAP_FAILED)
-    return at::zeros(like.sizes(), options);
+    return at::zeros({size}, at::device(device).dtype(at::kByte));
+  // The first token of each head would otherwise take a huge page.
+  madvise(memory, size, MADV_NOHUGEPAGE);
   return at::from_blob(
-      memory, like.sizes(), [size](void *start) { munmap(start, size); },
-      options);
+      memory, {size}, [size](void *start) { munmap(start, size); }, at::kByte);
 }
 
-void Store::fill(const std::string &name,
-                 std::map<const void *, c10::Storage> &copies) {
-  const at::Tensor &source = saved.at(name);
-  c10::Device device = *home;
-  auto options = source.options().device(device);
-  if (source.is_meta()) {
-    current[name] = makeZeros(source, options);
-    return;
+/// On the CPU it leaves out the pages that are zeros.
+static c10::Storage copyStorage(const c10::Storage &source,
+                                c10::Device device) {
+  constexpr size_t kPage = 4096;
+  static constexpr std::array<char, kPage> kZeros = {};
+  at::Tensor bytes =
+      at::empty({0}, at::device(source.device()).dtype(at::kByte)).set_(source);
+  if (!device.is_cpu())
+    return bytes.to(device, at::kByte, /*non_blocking=*/false, /*copy=*/true)
+        .storage();
+  at::Tensor copy = makeZeros(bytes.numel(), device);
+  for (size_t start = 0; start < source.nbytes(); start += kPage) {
+    const uint8_t *page = bytes.const_data_ptr<uint8_t>() + start;
+    if (size_t size = std::min(kPage, source.nbytes() - start);
+        std::memcmp(page, kZeros.data(), size) != 0)
+      std::memcpy(copy.mutable_data_ptr<uint8_t>() + start, page, size);
   }
-  if (device.is_cpu() && !isState(name))
-    return;
-  // Whole storages are copied, so that views stay views.
-  c10::Storage &copy = copies[source.storage().unsafeGetStorageImpl()];
-  if (!copy)
-    copy = at::empty({0}, at::kByte)
-               .set_(source.storage())
-               .to(device, at::kByte, /*non_blocking=*/false, /*copy=*/true)
-               .storage();
-  at::Tensor tensor = at::empty({0}, options)
-                          .set_(copy, source.storage_offset(), source.sizes(),
-                                source.strides());
-  tensor._set_conj(source.is_conj());
-  tensor._set_neg(source.is_neg());
-  current[name] = tensor;
+  return copy.storage();
+}
+
+/// Replaces the `chosen` slots by copies on `device`. Whole storages are
+/// copied, so that views stay views.
+static Slots copySlots(Slots slots, const std::vector<size_t> &chosen,
+                       c10::Device device) {
+  c10::InferenceMode normalTensors(false);
+  std::map<const void *, c10::Storage> copies;
+  const Slots sources = slots;
+  for (size_t number : chosen) {
+    const at::Tensor &source = sources[number];
+    c10::Storage &copy = copies[source.storage().unsafeGetStorageImpl()];
+    if (!copy)
+      copy = source.is_meta()
+                 ? makeZeros(static_cast<int64_t>(source.nbytes()), device)
+                       .storage()
+                 : copyStorage(source.storage(), device);
+    at::Tensor &tensor = slots[number] =
+        at::empty({0}, source.options().device(device))
+            .set_(copy, source.storage_offset(), source.sizes(),
+                  source.strides());
+    tensor._set_conj(source.is_conj());
+    tensor._set_neg(source.is_neg());
+  }
+  return slots;
+}
+
+std::vector<size_t> Store::listSlots(bool isState) const {
+  std::vector<size_t> found;
+  for (const auto &[name, number] : numbers)
+    if (state.contains(name) == isState)
+      found.push_back(number);
+  return found;
 }
 
 void Store::place(c10::Device device) {
+  std::scoped_lock lock(mutex);
   if (home && home != device)
     throw InputError(c10::str("the program is on ", *home,
                               ", but its inputs are on ", device));
-  if (home)
-    return;
-  c10::InferenceMode normalTensors(false);
-  std::map<const void *, c10::Storage> copies;
-  home = device;
-  try {
-    for (const auto &[name, tensor] : current)
-      fill(name, copies);
-  } catch (...) {
-    home.reset();
-    throw;
-  }
+  if (!home && !device.is_cpu())
+    placed = copySlots(placed, listSlots(/*isState=*/false), device);
+  if (!home)
+    home = device;
 }
 
-void Store::reset() {
-  c10::InferenceMode normalTensors(false);
-  std::map<const void *, c10::Storage> copies;
-  for (const auto &[name, tensor] : current)
-    if (home && isState(name))
-      fill(name, copies);
+Slots Store::makeSlots(const Slots *source) const {
+  return copySlots(source ? *source : placed, listSlots(/*isState=*/true),
+                   home.value_or(c10::kCPU));
 }
 
 } // namespace husk::runtime

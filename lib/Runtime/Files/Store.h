@@ -7,6 +7,7 @@
 #include "husk/Runtime/TensorFile.h"
 #include "husk/Schema/Manifest.h"
 
+#include <mutex>
 #include <set>
 
 namespace husk::runtime {
@@ -17,26 +18,33 @@ schema::ManifestT readManifest(std::string_view bytes);
 /// All that a kernel relies on in `tensor`, apart from the values.
 schema::TensorTypeT describeStored(const at::Tensor &tensor);
 
+/// The tensors of one session, by their slots.
+using Slots = std::vector<at::Tensor>;
+
 class Store {
 public:
   Store(const schema::ManifestT &manifest, const NamedTensors &saved);
 
-  /// Where the tensor `name` is, once the store has been placed.
-  at::Tensor &getSlot(const std::string &name);
+  /// The slot of the tensor `name`. Call it before the store is placed.
+  size_t findSlot(const std::string &name);
   bool hasState() const { return !state.empty(); }
-  bool isState(const std::string &name) const { return state.contains(name); }
 
-  /// Puts the tensors on `device`, for good.
+  /// Puts the weights on `device`, for good.
   void place(c10::Device device);
-  void reset();
+  /// The weights, with a copy of the state of `source`, or else of the saved
+  /// one.
+  Slots makeSlots(const Slots *source = nullptr) const;
 
 private:
-  void fill(const std::string &name,
-            std::map<const void *, c10::Storage> &copies);
+  std::vector<size_t> listSlots(bool isState) const;
 
   /// State that starts as zeros is here on the meta device.
-  NamedTensors saved, current;
+  NamedTensors saved;
   std::set<std::string> state;
+  std::map<std::string, size_t> numbers;
+  /// The state is as in `saved`.
+  Slots placed;
+  std::mutex mutex;
   std::optional<c10::Device> home;
 };
 

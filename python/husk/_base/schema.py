@@ -621,6 +621,7 @@ class Entry:
     outputs: tuple[Output, ...] = ()
     report: tuple[ReportRow, ...] = ()
     variants: tuple[Variant, ...] = ()
+    restarts: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -638,3 +639,5 @@ class Manifest:
     zeros: tuple[StoredTensor, ...] = ()
     state: tuple[str, ...] = ()
     packed: tuple[str, ...] = ()
+    sequences: int = 0
+    lengths: str = ""

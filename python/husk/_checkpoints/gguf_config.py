@@ -31,6 +31,10 @@ def _add_qwen3moe(settings: Settings, config: Config) -> None:
     config["norm_topk_prob"] = True
 
 
+def _add_olmoe(settings: Settings, config: Config) -> None:
+    config["num_experts"], config["num_experts_per_tok"] = _take_experts(settings)
+
+
 def _add_granite(settings: Settings, config: Config) -> None:
     config["attention_multiplier"] = settings.take("attention.scale", float, 0)
     config["attention_multiplier"] = config["attention_multiplier"] or config["head_dim"] ** -0.5
@@ -78,6 +82,7 @@ _ARCHITECTURES: dict[str, tuple[str, Callable[[Settings, Config], None] | None]]
     "qwen2": ("qwen2", None),
     "qwen3": ("qwen3", None),
     "qwen3moe": ("qwen3_moe", _add_qwen3moe),
+    "olmoe": ("olmoe", _add_olmoe),
     "gemma2": ("gemma2", _add_gemma2),
     "gemma3": ("gemma3_text", _add_gemma3),
 }

@@ -60,6 +60,12 @@ def _within(kind: type, low: float, high: float = float("inf")) -> Callable[[str
     return parse
 
 
+def _filled(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    return text
+
+
 def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="husk",
@@ -105,15 +111,40 @@ def _add_compile(add: Callable[..., object]) -> None:
     add(
         "--context", type=_within(int, 4), metavar="N", help="the most tokens (default: up to 2048)"
     )
+    add(
+        "--batch",
+        type=_within(int, 1, 256),
+        default=1,
+        metavar="N",
+        help="the most sequences that a decoder holds, and decodes at once (default: 1)",
+    )
+    add(
+        "--cache-format",
+        choices=("float", "int8"),
+        default="float",
+        help="of keys and values (default: the activations' float type)",
+    )
     add("--precision", choices=("default", "exact", "fast"), default="default", help="of products")
     add("--target", default="cpu", help="cpu (the default), or a GPU such as cuda:sm_90")
     add("--cpu", default="native", help="the oldest processor to run on, such as haswell")
 
 
 def _add_generate(add: Callable[..., object]) -> None:
-    add("file", type=Path, help=f"what `husk compile` made of a language model. {_TRUST}")
+    _add_chat(add)
     add("prompt", help="the text to answer or to go on from; - reads it from standard input")
     add("--raw", action="store_true", help="do not apply the model's chat template")
+
+
+def _add_chat(add: Callable[..., object]) -> None:
+    add("file", type=Path, help=f"what `husk compile` made of a language model. {_TRUST}")
+    add(
+        "--stop",
+        type=_filled,
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="end a reply before this text; may be repeated",
+    )
     add("--system", metavar="TEXT", help="the system message of the chat")
     add(
         "-n",
@@ -148,6 +179,7 @@ _COMMANDS = (
         _add_compile,
     ),
     ("generate", "write text with such a file", 'smol.husk "Name a colour."', _add_generate),
+    ("chat", "talk with such a file, a line for each turn", "smol.husk", _add_chat),
     ("inspect", "list a file's signature, formats, kernels and sizes", "smol.husk", _add_inspect),
     ("check", "find the faults of a tensor subclass", "my_format:example", _add_check),
 )

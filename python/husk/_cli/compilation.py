@@ -9,15 +9,18 @@ from typing import Any
 
 import husk
 from husk._base.internals import exporting
+from husk._cli import warn
+from husk._cli.cache_layers import Room
+from husk._cli.caches import UnsuitedError
 from husk._cli.entry_points import Plan
 from husk._cli.layers import Layers
-from husk._cli.proof import Difference, find_difference
+from husk._cli.proof import Difference, disagree, find_difference
 from husk._cli.streaming import Streaming
 from husk._cli.trials import Trial, list_trials
 from husk._cli.weights import Weights
 from husk._driver.gpus import apply_target
 from husk._driver.options import Options
-from husk._files.saving import EntryPoint, write_programs
+from husk._files.saving import EntryPoint, Role, Tokens, write_programs
 from husk._files.supply import Supply
 from husk._frontend.exports import Export
 from husk.errors import DeviceError, FileError, HuskError, HuskWarning
@@ -32,12 +35,14 @@ class Compilation:
         model: Any,
         weights: Weights,
         plans: list[Plan],
+        room: Room,
         path: Path,
         about: dict[str, Any],
         options: dict[str, str],
     ) -> None:
         self._model, self._path, self._about, self._options = model, path, about, options
-        self._weights, self._plans, self._trials = weights, plans, list_trials(model, plans[0])
+        self._weights, self._plans, self._room = weights, plans, room
+        self._trials = list_trials(model, plans[0], room)
         self._layers = Layers(model, self._rehearse)
 
     def run(self, target: str) -> None:
@@ -46,6 +51,8 @@ class Compilation:
         count = self._count_layers()
         with self._weights.keeping():
             plan = self._choose(count)
+        if plan.drawback:
+            warn(f"a {type(self._model).__name__} {plan.drawback}")
         is_native = target == "cpu" and self._options.get("cpu", "native") == "native"
         if is_native and count == self._layers.count:
             return
@@ -62,7 +69,7 @@ class Compilation:
 
     def _rehearse(self) -> None:
         with self._weights.eagerly(has_values=False):
-            self._trials[0].expect()
+            (self._trials[0].quick or self._trials[0]).expect()
 
     def _count_layers(self) -> int:
         count = self._layers.count_needed()
@@ -76,8 +83,33 @@ class Compilation:
         return count
 
     def _choose(self, count: int) -> Plan:
+        try:
+            return self._choose_among(
+                [own for own in self._plans if not own.follows_forward], count
+            )
+        except FileError:
+            raise
+        except Exception as error:
+            others = [own for own in self._plans if own.follows_forward]
+            trials = list_trials(self._model, self._plans[0], self._room, follows_forward=True)
+            has_cache = not isinstance(error, UnsuitedError)
+            if not others or (has_cache and not self._is_odd(trials[0], count)):
+                raise
+        self._trials = trials
+        plan = self._choose_among(others, count)
+        if has_cache:
+            name = type(self._model).__name__
+            warn(f"a {name}'s `generate` differs from its `forward`, which the file will follow")
+        return plan
+
+    def _is_odd(self, forward: Trial, count: int) -> bool:
+        """Whether the model's own `generate` fails, or does not give what its `forward` does."""
+        with self._layers.shortened(count):
+            return disagree(self._model, self._weights, self._trials[0], forward)
+
+    def _choose_among(self, plans: list[Plan], count: int) -> Plan:
         errors, differences = [], []
-        for plan in self._plans:
+        for plan in plans:
             try:
                 difference = self._try(plan, self._trials, count)
             except FileError:
@@ -89,7 +121,7 @@ class Compilation:
                 return plan
             differences.append((plan, difference))
         if not differences:
-            raise errors[0]
+            raise next((own for own in errors if not isinstance(own, UnsuitedError)), errors[0])
         # The one that has got furthest says most.
         plan, difference = max(
             differences, key=lambda own: (self._trials.index(own[1].trial), own[1].index)
@@ -102,10 +134,13 @@ class Compilation:
             return self._compare(trials)
 
     def _write(self, plan: Plan, target: str, options: dict[str, str]) -> None:
-        model, entries = self._model, {}
+        model, entries, room, tokens = self._model, {}, self._room, Tokens()
         if plan.cache:
             with self._weights.eagerly(has_values=False):
-                model.attention_cache = plan.cache(model, plan.context)
+                cache = model.attention_cache = plan.cache(model)
+            tokens = Tokens(
+                room.context, room.sequences, cache.length if cache.is_positional else None
+            )
         parsed = apply_target(target, Options.parse(options))
         with exporting(), warnings.catch_warnings():
             # A file that warns would refuse some calls, which no trial might happen to make.
@@ -114,24 +149,28 @@ class Compilation:
                 source = Export.of(
                     entry.bind(model), entry.example, {}, entry.dynamic_shapes, parsed
                 )
-                examples, variants = source.trace_apart(reads_values=True)
-                context = plan.context if plan.cache else None
-                entries[name] = EntryPoint(examples, list(variants), context, entry.optional)
-            self._save(entries)
+                examples, variants = (
+                    source.trace_pieces(room.sequences, cache.longest or room.context)
+                    if entry.role is Role.APPENDS
+                    else source.trace_apart(reads_values=True)
+                )
+                entries[name] = EntryPoint(examples, list(variants), entry.optional, entry.role)
+            self._save(entries, tokens)
 
-    def _save(self, entries: dict[str, EntryPoint]) -> None:
+    def _save(self, entries: dict[str, EntryPoint], tokens: Tokens) -> None:
         attachments = {"model": json.dumps(self._about).encode()}
         try:
             with tempfile.TemporaryFile(dir=self._path.parent) as scratch:
                 deferred = self._weights.deferred
                 supply = Streaming(deferred, scratch) if deferred else Supply()
-                write_programs(entries, self._path, attachments, supply)
+                write_programs(entries, self._path, attachments, supply, tokens)
         except OSError as error:
             raise FileError(f"{self._path.name} can't be written: {error.strerror}") from None
 
     def _compare(self, trials: list[Trial], depth: float = 1) -> Difference | None:
         file = husk.load(self._path, mmap=True)
-        precision = self._options.get("precision", "default")
+        # Keys in 8 bits are rounded as coarsely as "fast" rounds activations.
+        precision = "fast" if self._room.is_int8 else self._options.get("precision", "default")
         return find_difference(self._model, self._weights, file, trials, precision, depth)
 
     def _explain(self, plan: Plan, difference: Difference, count: int) -> HuskError:

@@ -17,6 +17,7 @@ from husk._base.native import native
 from husk._base.progress import showing_progress
 from husk._checkpoints.source import opened
 from husk._cli import checkpoint, print_result
+from husk._cli.cache_layers import Room
 from husk._cli.compilation import Compilation
 from husk._cli.entry_points import Plan, get_start_token, list_plans
 from husk._cli.quantize import quantize
@@ -86,20 +87,24 @@ def _compile(
 ) -> str:
     """Writes the file only if it gives what the model does. Gives the kind of the model."""
     context, path = arguments.context, arguments.output.resolve()
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    limit = limit if isinstance(limit, int) and limit > 0 else None
+    config = model.config.get_text_config()
+    limits = (
+        getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions")
+    )
+    limit = next((own for own in limits if isinstance(own, int) and own > 0), None)
     if context and limit and context > limit:
         raise HuskError(
             f"the model takes at most {limit} tokens, so the context can't be {context}"
         )
     context = context or min(limit or _CONTEXT, _CONTEXT)
-    with weights.eagerly():
-        plans = list_plans(model, context, inputs)
+    room = Room(context, arguments.batch, arguments.cache_format == "int8")
+    with weights.eagerly(has_values=not model.can_generate()):
+        plans = list_plans(model, room, inputs)
     # Beside `path`, so that one rename puts the file in its place.
     folder = tempfile.TemporaryDirectory(prefix=".husk-", dir=path.parent)
     with folder, showing_progress("Compiling and checking"):
         draft, about = Path(folder.name, path.name), _describe(model, plans[0], inputs)
-        Compilation(model, weights, plans, draft, about, options).run(arguments.target)
+        Compilation(model, weights, plans, room, draft, about, options).run(arguments.target)
         _keep(draft, path)
     return plans[0].kind
 

@@ -60,6 +60,17 @@ def find_difference(
     return None
 
 
+def disagree(model: Any, weights: Weights, first: Trial, second: Trial) -> bool:
+    """Whether two ways to run the model itself differ by more than rounding, or the first fails."""
+    with weights.eagerly():
+        expected = second.expect()
+        try:
+            errors = _measure(first.expect(), expected)
+        except Exception:  # The model's own code may raise anything.
+            return True
+    return max(errors) > max(_HARMLESS, _WORST * torch.finfo(model.dtype).eps)
+
+
 def _measure(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> list[float]:
     def measure(mine: torch.Tensor, theirs: torch.Tensor) -> float:
         mine, theirs = mine.double(), theirs.double()

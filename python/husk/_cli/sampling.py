@@ -3,14 +3,14 @@
 import argparse
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
 
 from husk._base.internals import tree_leaves
 from husk._cli import warn
+from husk._cli.logits import FILTERS, PENALTIES, Place
 from husk.errors import HuskError
 
 Sampler = Callable[[list[int], torch.Tensor], int]
@@ -72,73 +72,51 @@ def choose_settings(
     )
 
 
-def _list_processors(
-    settings: dict[str, Any], prompt: list[int], first: int, ends: list[int]
-) -> Iterator[Any]:
-    """In the order of transformers' `generate`. `first` tokens come before the first new one."""
-    t, source = transformers, torch.tensor([prompt])
-    is_forced = first == 1 and "forced_bos_token_id" in settings
-    last = first + settings["max_new_tokens"]
-    penalties: dict[str, Callable[[Any], Any]] = {
-        "sequence_bias": t.SequenceBiasLogitsProcessor,
-        "encoder_repetition_penalty": lambda own: t.EncoderRepetitionPenaltyLogitsProcessor(
-            float(own), source
-        ),
-        "repetition_penalty": lambda own: t.RepetitionPenaltyLogitsProcessor(float(own)),
-        "no_repeat_ngram_size": t.NoRepeatNGramLogitsProcessor,
-        "encoder_no_repeat_ngram_size": lambda n: t.EncoderNoRepeatNGramLogitsProcessor(n, source),
-        "bad_words_ids": lambda words: t.NoBadWordsLogitsProcessor(words, ends or None),
-        "min_length": lambda n: t.MinLengthLogitsProcessor(n, ends),
-        "min_new_tokens": lambda n: t.MinNewTokensLengthLogitsProcessor(first, n, ends),
-        "forced_bos_token_id": t.ForcedBOSTokenLogitsProcessor,
-        "forced_eos_token_id": lambda token: t.ForcedEOSTokenLogitsProcessor(last, token),
-        "remove_invalid_values": lambda _: t.InfNanRemoveLogitsProcessor(),
-        "exponential_decay_length_penalty": lambda own: t.ExponentialDecayLengthPenalty(
-            own, ends, first
-        ),
-        "suppress_tokens": t.SuppressTokensLogitsProcessor,
-        "begin_suppress_tokens": lambda own: t.SuppressTokensAtBeginLogitsProcessor(
-            own, first + is_forced
-        ),
-    }
-    warpers: dict[str, Callable[[Any], Any]] = {
-        "temperature": lambda own: t.TemperatureLogitsWarper(max(float(own), 1e-5)),
-        "top_h": t.TopHLogitsWarper,
-        "top_k": t.TopKLogitsWarper,
-        "top_p": t.TopPLogitsWarper,
-        "min_p": t.MinPLogitsWarper,
-        "typical_p": lambda mass: mass < 1 and t.TypicalLogitsWarper(mass),
-        "epsilon_cutoff": t.EpsilonLogitsWarper,
-        "eta_cutoff": t.EtaLogitsWarper,
-    }
-    for name, make in (penalties | (warpers if settings["temperature"] else {})).items():
-        # Any other 0 turns its setting off.
-        if settings.get(name) or (name in settings and name.endswith(("_id", "top_p"))):
-            try:
-                yield from filter(None, [make(settings[name])])
-            except (ValueError, TypeError) as error:
-                raise HuskError(f"the model's {name} can't be used: {error}") from None
+def _choose(table: dict[str, Any], settings: dict[str, Any]) -> list[str]:
+    # Any other 0 turns its setting off.
+    return [n for n in table if settings.get(n) or (n in settings and n.endswith(("_id", "top_p")))]
+
+
+def weigh(
+    logits: torch.Tensor, settings: dict[str, Any], place: Place
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tokens that may be chosen, and their logits."""
+    logits, name = logits.flatten().to("cpu", torch.float32, copy=True), "temperature"
+    try:
+        for name in _choose(PENALTIES, settings):
+            PENALTIES[name](logits, settings[name], place)
+        if not settings["temperature"]:
+            return logits.argmax(0, keepdim=True), logits[:1]
+        tokens, logits = torch.arange(len(logits)), logits / max(settings["temperature"], 1e-5)
+        for name in _choose(FILTERS, settings):
+            if not 0 <= settings[name] <= (math.inf if name == "top_k" else 1):
+                raise ValueError(f"it can't be {settings[name]}")
+            kept = FILTERS[name](logits, settings[name])
+            tokens, logits = tokens[kept], logits[kept]
+    except (ValueError, TypeError, IndexError, OverflowError) as error:
+        raise HuskError(f"the model's {name} can't be used: {error}") from None
+    return tokens, logits
 
 
 def make_sampler(
-    settings: dict[str, Any], seed: int | None, prompt: list[int], first: int, ends: list[int]
+    settings: dict[str, Any],
+    generator: torch.Generator,
+    prompt: list[int],
+    first: int,
+    ends: list[int],
 ) -> Sampler:
-    generator = torch.Generator()
-    generator.seed() if seed is None else generator.manual_seed(seed)
-    processors = list(_list_processors(settings, prompt, first, ends))
+    """`first` tokens come before the first new one."""
+    last, free = (
+        first + settings["max_new_tokens"],
+        first + (first == 1 and "forced_bos_token_id" in settings),
+    )
 
-    def sample(tokens: list[int], logits: torch.Tensor) -> int:
-        logits = logits.float().cpu()
-        written = torch.tensor([tokens]) if processors else None
-        for processor in processors:
-            try:
-                logits = processor(written, logits)
-            except (ValueError, IndexError) as error:
-                raise HuskError(
-                    f"the settings of {type(processor).__name__} are wrong: {error}"
-                ) from None
-        if not settings["temperature"]:
-            return int(logits.argmax())
-        return int(torch.multinomial(logits.softmax(-1), 1, generator=generator))
+    def sample(written: list[int], logits: torch.Tensor) -> int:
+        tokens, kept = weigh(logits, settings, Place(written, first, last, prompt, ends, free))
+        if len(tokens) == 1:
+            return int(tokens)
+        # A draw over the whole vocabulary gives a seed the tokens that it has in transformers.
+        chances = torch.zeros(logits.numel()).index_put_((tokens,), kept.softmax(0))
+        return int(torch.multinomial(chances, 1, generator=generator))
 
     return sample

@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -39,6 +40,14 @@ class Rows:
     #: The bytes of all that `convert` gives, if they are known.
     size: float = math.inf
 
+    @classmethod
+    def numbered(
+        cls, shape: Sequence[int], convert: Callable[[torch.Tensor], torch.Tensor]
+    ) -> Self:
+        """`convert` is given the numbers of the rows that are wanted."""
+        numbers = torch.arange(shape[0]).view(-1, *[1] * (len(shape) - 1)).expand(*shape)
+        return cls(numbers, lambda own: convert(own.as_strided(own.shape[:1], own.stride()[:1])))
+
     def convert_blocks(self) -> Iterator[Block]:
         for rows in self._divide():
             yield rows, self.convert(self.source[rows])
@@ -67,7 +76,8 @@ class Rows:
             return parts[0]
         names, context = self._sample.__tensor_flatten__()
         unflatten = type(self._sample).__tensor_unflatten__  # type: ignore[attr-defined]
-        return unflatten(dict(zip(names, parts, strict=True)), context, None, None)  # type: ignore[no-any-return]
+        size = len(parts[0]), *self._sample.shape[1:]
+        return unflatten(dict(zip(names, parts, strict=True)), context, size, None)  # type: ignore[no-any-return]
 
     @functools.cached_property
     def _sample(self) -> torch.Tensor:
@@ -84,6 +94,7 @@ class Weights:
         #: By the storage of their first tensor.
         self._rows: dict[int, Rows] = {}
         self._kept: dict[Rows, list[Block]] = {}
+        self._matrices: dict[tuple[Rows, int], torch.Tensor] = {}
         self._room: float = 0
 
     @contextlib.contextmanager
@@ -109,6 +120,35 @@ class Weights:
     def defer_cast(self, source: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return self.defer(Rows(source, lambda block: block.to(dtype, copy=True)))
 
+    def defer_join(self, parts: list[torch.Tensor], is_stack: bool) -> torch.Tensor | None:
+        """A stack of matrices, or stacks that are joined along the rows of their matrices."""
+        files, first = mappings.list_files(), parts[0]
+        if first.dim() != 3 - is_stack or any(
+            (own.shape, own.dtype) != (first.shape, first.dtype) for own in parts
+        ):
+            return None
+        parts = [
+            self.defer_cast(own, own.dtype)
+            if _is_large(own) and mappings.lies_within(own, files)
+            else own
+            for own in parts
+        ]
+        found = [rows for own in parts if (rows := self.find(own))]
+        if len(found) < len(parts):
+            return None
+
+        def stack(numbers: torch.Tensor) -> torch.Tensor:
+            return torch.stack([found[number].compute()[0] for number in numbers.tolist()])
+
+        def join(numbers: torch.Tensor) -> torch.Tensor:
+            return torch.cat([rows.convert(rows.source[numbers]) for rows in found], 1)
+
+        if is_stack:
+            return self.defer(Rows.numbered((len(parts), *first.shape), stack))
+        return self.defer(
+            Rows.numbered((len(first), len(parts) * first.size(1), first.size(2)), join)
+        )
+
     def defer(self, rows: Rows) -> torch.Tensor:
         likes = rows.allocate("meta")
         hollow = self.deferred.add(likes, rows.compute)
@@ -117,10 +157,11 @@ class Weights:
         return rows.assemble(hollow)
 
     def find(self, weight: torch.Tensor) -> Rows | None:
-        """If it is a deferred matrix as that was made, or the transpose of a plain one."""
+        """If it is a deferred weight as that was made, or the transpose of a plain matrix."""
         first = _list_parts(weight)[0]
         group = self.deferred.find(first)
-        if not group or group.is_changed or weight.dim() != 2:
+        is_turned = getattr(weight, "_is_transposed", False) and weight.dim() == 2
+        if not group or group.is_changed or is_turned or weight.dim() not in (2, 3):
             return None
         made, rows = group.hollow[0], self._rows[internals.storage_address(group.hollow[0])]
         layout = native.identify_layout(first)
@@ -136,6 +177,14 @@ class Weights:
             self._kept[rows], self._room = rows.compute_blocks(), self._room - rows.size
         return self._kept.get(rows) or rows.convert_blocks()
 
+    def fetch(self, rows: Rows, number: int) -> torch.Tensor:
+        """One matrix of a stack, which may come again."""
+        if (matrix := self._matrices.get((rows, number))) is None:
+            matrix = rows.convert(rows.source[number : number + 1])[0]
+            if (size := rows.size / len(rows.source)) <= self._room:
+                self._matrices[rows, number], self._room = matrix, self._room - size
+        return matrix
+
     @contextlib.contextmanager
     def keeping(self) -> Iterator[None]:
         """For a part of the model that runs many times."""
@@ -143,7 +192,7 @@ class Weights:
         try:
             yield
         finally:
-            self._kept, self._room = {}, 0
+            self._kept, self._matrices, self._room = {}, {}, 0
             heap.trim()
 
     @contextlib.contextmanager
@@ -184,29 +233,51 @@ class _Casting(Loading):
             is_cast = dtype and dtype.is_floating_point and device == source.device
             if is_cast and mappings.lies_within(source, mappings.list_files()):
                 return self._weights.defer_cast(source, dtype)
+        # transformers merges the matrices of experts.
+        is_stack = func is torch.ops.aten.stack.default and args[1:] in ((), (0,))
+        is_join = is_stack or (func is torch.ops.aten.cat.default and args[1:] in ((1,), (-2,)))
+        if (
+            is_join
+            and not types
+            and (joined := self._weights.defer_join(args[0], is_stack)) is not None
+        ):
+            return joined
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 class _InBlocks(TorchFunctionMode):
-    """Keeps `linear` and `embedding` from needing all of a weight at once."""
+    """Keeps `linear`, `embedding` and `grouped_mm` from needing all of a weight at once."""
 
     def __init__(self, weights: Weights, has_values: bool) -> None:
         super().__init__()
         self._weights, self._has_values = weights, has_values
 
     def _find(self, weight: torch.Tensor) -> Rows | None:
-        if not isinstance(weight, PackedTensor):
-            return self._weights.find(weight)
-        if weight._decode_rows(slice(1)) is None:
-            return None
-        # Each row of this source has its own number.
-        numbers = torch.arange(len(weight))[:, None].expand(weight.shape)
-        return Rows(numbers, lambda own: cast(torch.Tensor, weight._decode_rows(own[:, 0])))
+        if rows := self._weights.find(weight):
+            return rows
+        if isinstance(weight, PackedTensor) and weight._has_rows():
+            return Rows.numbered(weight.shape, weight._decode_rows)
+        return None
+
+    def _multiply_groups(
+        self, inputs: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor
+    ) -> torch.Tensor:
+        result = inputs.new_zeros(len(inputs), stack.size(2))
+        rows = self._weights.find(stack) or self._weights.find(stack.mT)
+        bounds = itertools.pairwise([0, *ends.tolist()] if self._has_values else ())
+        for number, (first, end) in enumerate(bounds):
+            if first < end:
+                matrix = self._weights.fetch(rows, number) if rows else stack[number]
+                is_turned = (matrix.stride(1) == 1) != (stack.stride(2) == 1)
+                result[first:end] = inputs[first:end] @ (matrix.T if is_turned else matrix)
+        return result
 
     def __torch_function__(
         self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is torch._grouped_mm and (args[0].dim(), args[1].dim()) == (2, 3):
+            return self._multiply_groups(args[0], args[1], kwargs["offs"])
         is_lookup = func is functional.embedding and kwargs.get("max_norm") is None
         is_known = is_lookup or (func is functional.linear and not kwargs)
         if not (is_known and (rows := self._find(args[1]))):

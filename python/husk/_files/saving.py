@@ -1,6 +1,7 @@
 """Writes programs to a .husk file."""
 
 import dataclasses
+import enum
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,19 +23,41 @@ from husk.errors import UnsupportedError
 UNLIMITED = 2**63 - 1
 
 
+class Role(enum.Enum):
+    """What an entry point does to the tokens in the state."""
+
+    PLAIN = enum.auto()
+    APPENDS = enum.auto()
+    RESTARTS = enum.auto()
+
+
+@dataclasses.dataclass
+class Tokens:
+    """State that holds sequences of tokens."""
+
+    context: int = 0
+    sequences: int = 1
+    #: Their lengths, if lowering one is all that it takes to forget the last tokens.
+    lengths: torch.Tensor | None = None
+
+
 @dataclasses.dataclass
 class EntryPoint:
     examples: Examples
     variants: list[Variant]
-    #: If each call appends tokens to the state: how many that has room for.
-    context: int | None = None
     #: The inputs that are zeros if a call leaves them out.
     optional: tuple[str, ...] = ()
+    role: Role = Role.PLAIN
 
 
 def write_programs(
-    entries: Mapping[str, EntryPoint], path: Path, attachments: Mapping[str, bytes], supply: Supply
+    entries: Mapping[str, EntryPoint],
+    path: Path,
+    attachments: Mapping[str, bytes],
+    supply: Supply,
+    tokens: Tokens | None = None,
 ) -> None:
+    tokens = tokens or Tokens()
     variants = [variant for entry in entries.values() for variant in entry.variants]
     if len(targets := {variant.builds.target for variant in variants}) > 1:
         raise UnsupportedError(f"one file has one target, not {' and '.join(sorted(targets))}")
@@ -46,6 +69,7 @@ def write_programs(
             entry,
             [VariantWriter(v, contents, changing).write(next(packed)) for v in entry.variants],
             contents,
+            tokens.context,
         )
         for name, entry in entries.items()
     )
@@ -58,6 +82,8 @@ def write_programs(
         zeros=contents.take_zeros(),
         state=tuple(contents.state),
         packed=tuple(contents.packed),
+        sequences=tokens.sequences,
+        lengths="" if tokens.lengths is None else contents.add(tokens.lengths, "lengths"),
     )
     native.ProgramFile.write(path, native.encode(manifest), contents.tensors)
 
@@ -70,7 +96,7 @@ def _list_changed(variant: Variant) -> list[torch.Tensor]:
 
 
 def _describe_entry(
-    name: str, entry: EntryPoint, written: list[Written], contents: Contents
+    name: str, entry: EntryPoint, written: list[Written], contents: Contents, context: int
 ) -> schema.Entry:
     general, variants = written[0], []
     for own in written:
@@ -88,7 +114,8 @@ def _describe_entry(
     return schema.Entry(
         name=name,
         inputs=tuple(_describe_input(entry, label) for label in examples.tensors),
-        context=entry.context or 0,
+        context=context * (entry.role is Role.APPENDS),
+        restarts=entry.role is Role.RESTARTS,
         parameters=tuple(
             schema.Parameter(name=label, tree=json.dumps(tree))
             for label, tree in zip(examples.labels, examples.trees, strict=True)

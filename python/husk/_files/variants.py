@@ -22,6 +22,8 @@ from husk.errors import HuskError, HuskWarning, UnsupportedError
 
 #: The most combinations of sizes that are tried, and the most elements of one input in them.
 _MAX_CORNERS, _MAX_ELEMENTS = 1024, 1 << 24
+#: A size that nothing is likely to treat apart, and the pieces that the runtime cuts a prompt into.
+_GENERAL, _PIECES = 3, (8, 16, 32, 64, 128, 256, 512)
 CompileFor = Callable[[list[Any]], tuple[Trace, Builds]]
 
 
@@ -91,7 +93,7 @@ class Examples:
             for actual, size in zip(self.tensors[name].shape, sizes, strict=True):
                 if isinstance(size, Range):
                     fits = size.high * self.tensors[name].numel() <= _MAX_ELEMENTS * actual
-                    general = actual if actual > 1 else max(size.low, 3)
+                    general = actual if actual > 1 else max(size.low, _GENERAL)
                     wanted = [general, 1, 2, size.low, *[size.high] * fits]
                     allowed = (int(n) for n in wanted if max(size.low, 1) <= n <= size.high)
                     choices.setdefault(size.label, list(dict.fromkeys(allowed)))
@@ -179,6 +181,45 @@ def find_variants(
         yield from _cover_sizes(examples, compiler, twins)
 
 
+def find_pieces(
+    examples: Examples, compile_for: CompileFor, rows: int, longest: int
+) -> Iterator[Variant]:
+    """For an entry point that appends up to `longest` tokens to up to `rows` sequences. The runtime
+    cuts what no variant takes, so code that loops over tokens or chunks needs only a few traces."""
+    compiler = _Compiler(compile_for, reads_values=True)
+    variants: list[Variant] = []
+    labels = [getattr(size, "label", "") for size in next(iter(examples.sizes.values()))]
+
+    def add(*sizes: int) -> bool:
+        tensors = examples.resize(dict(zip(labels, sizes, strict=True)))
+        if tensors is None or any(variant.accepts(tensors) for variant in variants):
+            return False
+        if rows > 1:
+            *_, numbers = tensors.values()
+            torch.arange(len(numbers), out=numbers)
+        arguments = examples.build(tensors)
+        trace, builds = compiler.compile(arguments)
+        _check(trace)
+        inputs, shapes = examples.describe(arguments)
+        fixed = [list(tensor.shape) for tensor in tensors.values()]
+        variants.append(Variant(trace, builds, inputs, fixed if trace.specialized else shapes))
+        return True
+
+    add(1, min(_GENERAL, longest))
+    add(1, 1)
+    add(min(_GENERAL, rows), 1)
+    add(rows, 1)
+    any(add(1, length) for length in _PIECES if length <= longest)
+    return iter(variants)
+
+
+def _check(trace: Trace) -> None:
+    if trace.readings.has_open_sizes:
+        raise UnsupportedError("in a saved program, no size can depend on the data")
+    if not trace.has_data:
+        raise UnsupportedError("a program with fake tensors has no weights to save")
+
+
 def _cover_sizes(
     examples: Examples, compiler: _Compiler, twins: dict[str, str]
 ) -> Iterator[Variant]:
@@ -200,10 +241,7 @@ def _cover_sizes(
                 raise
             refusals.append(error)  # The model itself does not take these sizes.
             continue
-        if trace.readings.has_open_sizes:
-            raise UnsupportedError("in a saved program, no size can depend on the data")
-        if not trace.has_data:
-            raise UnsupportedError("a program with fake tensors has no weights to save")
+        _check(trace)
         if corner in doubled and corner not in corners:
             message = f"husk: the model needs a trace of its own for {corner}, and so perhaps for "
             message += "other sizes, which the saved program will refuse"

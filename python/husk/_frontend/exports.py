@@ -7,10 +7,11 @@ from typing import Any, Self
 
 from husk._calling.compiled import Compiled
 from husk._calling.signature import Signature
+from husk._driver.builds import Builds
 from husk._driver.options import Options
-from husk._files.variants import Examples, Variant, find_variants
+from husk._files.variants import Examples, Variant, find_pieces, find_variants
 from husk._frontend.jit import unwrap
-from husk._trace import Target
+from husk._trace import Target, Trace
 from husk._trace.places import find_place
 from husk.errors import HuskError
 
@@ -54,6 +55,12 @@ class Export:
     def trace_apart(self, reads_values: bool) -> tuple[Examples, Iterator[Variant]]:
         """Traces for a program that will not be able to trace again."""
         examples = Examples(self.signature, self.arguments)
-        return examples, find_variants(
-            examples, lambda arguments: self.compiled.build([*arguments, self.model]), reads_values
-        )
+        return examples, find_variants(examples, self._build, reads_values)
+
+    def trace_pieces(self, rows: int, longest: int) -> tuple[Examples, Iterator[Variant]]:
+        """The same for an entry point that appends tokens."""
+        examples = Examples(self.signature, self.arguments)
+        return examples, find_pieces(examples, self._build, rows, longest)
+
+    def _build(self, arguments: list[Any]) -> tuple[Trace, Builds]:
+        return self.compiled.build([*arguments, self.model])
