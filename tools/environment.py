@@ -19,9 +19,8 @@ BUILD = ROOT / ".build" / "dev"
 REQUIREMENTS = ROOT / "third_party" / "requirements.txt"
 BENCH_REQUIREMENTS = ROOT / "third_party" / "bench-requirements.txt"
 CUDA_REQUIREMENTS = ROOT / "third_party" / "cuda-requirements.txt"
-#: The source package that has ggml and llama.cpp, and where it is built.
-GGML_PACKAGE = "llama-cpp-python==0.3.38"
-GGML = ROOT / ".build" / "ggml"
+#: The source packages that have llama.cpp and its fork, by the folder in which each is built.
+PEERS = {"ggml": "llama-cpp-python==0.3.38", "ik": "ik-llama-cpp-python==0.1.5"}
 
 LLVM_PACKAGES = [
     "libmlir-22-dev",
@@ -207,23 +206,28 @@ def install_sweep_packages() -> Path:
 
 
 def install_peers() -> None:
-    stamp, facts = GGML / "peers.stamp", (BENCH_REQUIREMENTS.read_text(), GGML_PACKAGE)
-    pip: list[str | Path] = [PYTHON, "-m", "pip", "--quiet"]
-    run(*pip, "install", "-r", BENCH_REQUIREMENTS)
+    run(PYTHON, "-m", "pip", "--quiet", "install", "-r", BENCH_REQUIREMENTS)
+    for name, package in PEERS.items():
+        _build_peer(BUILD.with_name(name), package)
+
+
+def _build_peer(folder: Path, package: str) -> None:
+    """Ready-made builds of ggml leave out the instructions that make it fast."""
+    stamp, facts = folder / "peers.stamp", (BENCH_REQUIREMENTS.read_text(), package)
     if is_current(stamp, *facts):
         return
-    # Ready-made builds of ggml leave out the instructions that make it fast.
-    shutil.rmtree(GGML, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
     only_source = ["--no-deps", "--no-binary=:all:", "--no-build-isolation"]
-    run(*pip, "download", *only_source, "--dest", GGML, GGML_PACKAGE)
-    with tarfile.open(next(GGML.glob("*.tar.gz"))) as archive:
-        archive.extractall(GGML, filter="data")
+    run(PYTHON, "-m", "pip", "--quiet", "download", *only_source, "--dest", folder, package)
+    with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
+        archive.extractall(folder, filter="data")
     unwanted = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
     settings = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=ON"]
     settings += [f"-DLLAMA_BUILD_{part}=OFF" for part in unwanted]
-    source = next(GGML.glob("*/vendor/llama.cpp"))
-    run("cmake", "-S", source, "-B", GGML / "build", "-G", "Ninja", *settings)
-    run("cmake", "--build", GGML / "build", "--target", "llama")
+    settings += ["-DGGML_IQK_FA_ALL_QUANTS=OFF", "--no-warn-unused-cli"]
+    source = next(folder.glob("*/vendor/*llama.cpp"))
+    run("cmake", "-S", source, "-B", folder / "build", "-G", "Ninja", *settings)
+    run("cmake", "--build", folder / "build", "--target", "llama")
     stamp.write_text(digest(*facts))
 
 

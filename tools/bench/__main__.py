@@ -9,7 +9,20 @@ from pathlib import Path
 
 import torch
 
-from bench import decoding, downloaded, formats, kernels, large, lora, saved, starting, state
+from bench import (
+    decoding,
+    downloaded,
+    experts,
+    formats,
+    kernels,
+    large,
+    lora,
+    peers,
+    saved,
+    serving,
+    starting,
+    state,
+)
 from environment import install_release
 
 SUITES = {
@@ -18,6 +31,9 @@ SUITES = {
     "formats": formats.run,
     "saved": saved.run,
     "gguf": downloaded.run,
+    "peers": peers.run,
+    "experts": experts.run,
+    "serving": serving.run,
     "lora": lora.run,
     "state": state.run,
 }

@@ -12,27 +12,13 @@ import husk
 from bench import llama
 from bench.processes import run_apart
 from bench.saved import CONTEXT, PROMPT, Saved, race
+from bench.shapes import describe_1b, write_gguf
 from bench.timing import print_goal, print_table, read_memory
 
 
 def write_file(folder: Path) -> Path:
-    config = transformers.LlamaConfig(
-        vocab_size=128256,
-        hidden_size=2048,
-        intermediate_size=8192,
-        num_hidden_layers=16,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        tie_word_embeddings=True,
-    )
-    with torch.device("meta"):
-        shapes = {n: p.shape for n, p in transformers.LlamaForCausalLM(config).named_parameters()}
-    torch.manual_seed(0)
-    weights = (
-        torch.randn(shape).div_(50).bfloat16() if len(shape) > 1 else torch.ones(shape)
-        for shape in shapes.values()
-    )
-    llama.write_gguf(config, shapes, weights, floats := folder / "bf16.gguf", "BF16")
+    llama.find_source()
+    floats = write_gguf(describe_1b(), folder / "bf16.gguf", "BF16")
     llama.quantize(floats, path := folder / "q4_k_m.gguf", torch.get_num_threads(), "Q4_K_M")
     floats.unlink()
     return path

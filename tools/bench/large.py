@@ -3,64 +3,30 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-import transformers
 
 from bench import llama
 from bench.kernels import make_readers
 from bench.models import seeded_llama
 from bench.processes import Cost
 from bench.saved import CONTEXT, PROMPT, Saved, compile_apart, race
+from bench.shapes import describe_8b, draw_weights, list_shapes, write_gguf
 from bench.timing import print_goal, print_table, side_by_side, time_once
 
 DISK = 50e9
-_POOL = 1 << 24
-
-
-def describe(layers: int) -> Any:
-    return transformers.LlamaConfig(
-        architectures=["LlamaForCausalLM"],
-        dtype="bfloat16",
-        vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=8192,
-    )
-
-
-def list_shapes(config: Any) -> dict[str, torch.Size]:
-    with torch.device("meta"):
-        return {n: p.shape for n, p in transformers.LlamaForCausalLM(config).named_parameters()}
-
-
-def draw_weights(shapes: dict[str, torch.Size]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each row is a piece of one seeded pool, since drawing them all would take minutes."""
-    generator = torch.Generator().manual_seed(0)
-    pool = (torch.randn(_POOL, generator=generator) * 0.02).bfloat16()
-    for name, shape in shapes.items():
-        if len(shape) == 1:
-            yield name, torch.ones(shape, dtype=torch.bfloat16)
-            continue
-        pieces = pool.unfold(0, shape[1], 1)
-        yield name, pieces[torch.randint(len(pieces), shape[:1], generator=generator)]
 
 
 def write_checkpoint(folder: Path, layers: int) -> None:
     """With a file for each weight. Those that `folder` has already stay."""
-    config = describe(layers)
+    config = describe_8b(layers)
     config.save_pretrained(folder)
     shapes = list_shapes(config)
-    for name, weight in draw_weights(
-        {n: s for n, s in shapes.items() if not _path(folder, n).exists()}
-    ):
+    missing = {name: shape for name, shape in shapes.items() if not _path(folder, name).exists()}
+    for name, weight in zip(missing, draw_weights(missing), strict=True):
         safetensors.torch.save_file({name: weight}, _path(folder, name), {"format": "pt"})
     index = {"metadata": {}, "weight_map": {name: _path(folder, name).name for name in shapes}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
@@ -107,10 +73,11 @@ def _compare(
     folder: Path, path: Path, seconds: float, options: dict[str, Any], release: Path | None
 ) -> None:
     floats, quantized = folder.with_name("bf16.gguf"), folder.with_name("q4_0.gguf")
-    config, threads = describe(32), torch.get_num_threads()
+    config, threads = describe_8b(32), torch.get_num_threads()
     shapes = list_shapes(config)
     weights = (safetensors.torch.load_file(_path(folder, name))[name] for name in shapes)
-    llama.write_gguf(config, shapes, weights, floats, "BF16")
+    llama.find_source()
+    write_gguf(config, floats, "BF16", weights)
     shutil.rmtree(folder)
     peer = time_once(lambda: llama.quantize(floats, quantized, threads))
     floats.unlink()

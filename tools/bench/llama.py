@@ -1,21 +1,20 @@
-"""llama.cpp, built natively, on a Llama that it has quantized."""
+"""llama.cpp and its fork ik_llama.cpp, built natively, on whole models."""
 
 import ctypes
 import importlib
-import math
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import gguf
-import numpy
 import torch
 
 from bench.ggml import LIBRARY
 
+FORK = "ik_llama.cpp"
+#: The most tokens that either takes in a call.
+_BATCH = 2048
 _IGNORE_MESSAGE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(
     lambda *_: None
 )
@@ -35,42 +34,6 @@ def convert(folder: Path, path: Path) -> None:
     command = [sys.executable, str(script), str(folder), f"--outfile={path}", "--outtype=f32"]
     if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
         raise RuntimeError(done.stderr[-2000:])
-
-
-def write_gguf(
-    config: Any,
-    shapes: dict[str, torch.Size],
-    weights: Iterable[torch.Tensor],
-    path: Path,
-    form: str,
-) -> None:
-    """For timing only: it leaves out the permutation that llama.cpp's rotary embedding needs."""
-    find_source()
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    kinds = [gguf.GGMLQuantizationType[form if len(s) == 2 else "F32"] for s in shapes.values()]
-    for (name, shape), kind in zip(shapes.items(), kinds, strict=True):
-        sizes = gguf.quants.quant_shape_to_byte_shape(shape, kind)
-        own = names.get_name(name, try_suffixes=(".weight",)) or name
-        writer.add_tensor_info(own, sizes, numpy.dtype("uint8"), math.prod(sizes), kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    for weight, kind in zip(weights, kinds, strict=True):
-        if kind.name == "BF16":
-            writer.write_tensor_data(weight.view(torch.uint8).numpy())
-        else:
-            writer.write_tensor_data(gguf.quants.quantize(weight.float().numpy(), kind))
-    writer.close()
 
 
 def _start() -> Any:
@@ -106,12 +69,49 @@ class Llama:
 
     def append(self, tokens: list[int]) -> None:
         """Computes the logits of the last."""
-        array = (self._api.llama_token * len(tokens))(*tokens)
-        if self._api.llama_decode(self._context, self._api.llama_batch_get_one(array, len(tokens))):
-            raise RuntimeError("llama.cpp failed to decode")
+        for first in range(0, len(tokens), _BATCH):
+            piece = tokens[first : first + _BATCH]
+            array = (self._api.llama_token * len(piece))(*piece)
+            if self._api.llama_decode(self._context, self._describe(array)):
+                raise RuntimeError("llama.cpp failed to decode")
+
+    def _describe(self, tokens: Any) -> Any:
+        return self._api.llama_batch_get_one(tokens, len(tokens))
 
     def get_logits(self, count: int) -> torch.Tensor:
         return torch.tensor(self._api.llama_get_logits_ith(self._context, -1)[:count])
+
+
+class Fork(Llama):
+    """ik_llama.cpp, with its weights repacked as `--run-time-repack` does, which is its fastest."""
+
+    def __init__(self, path: Path, context: int, threads: int) -> None:
+        folder = LIBRARY.parents[3] / "ik"
+        if not (library := folder / "build/src/libllama.so").exists():
+            raise ImportError("ik_llama.cpp has not been built")
+        os.environ["IK_LLAMA_CPP_LIB_PATH"] = str(library)
+        sys.path.append(str(next(folder.glob("*/ik_llama_cpp")).parent))
+        api = self._api = importlib.import_module("ik_llama_cpp._ctypes_api")
+        api._lib.llama_log_set(_IGNORE_MESSAGE, None)
+        api.llama_backend_init()
+        loading, settings = api.llama_model_default_params(), api.llama_context_default_params()
+        loading.repack_tensors, loading.use_mmap = True, False
+        settings.n_ctx, settings.n_threads, settings.n_threads_batch = context, threads, threads
+        model = api.llama_model_load_from_file(bytes(path), loading)
+        self._context, self._length = api.llama_init_from_model(model, settings), 0
+
+    def reset(self) -> None:
+        self._api.llama_kv_cache_clear(self._context)
+        self._length = 0
+
+    def _describe(self, tokens: Any) -> Any:
+        first, self._length = self._length, self._length + len(tokens)
+        return self._api.llama_batch(len(tokens), tokens, all_pos_0=first, all_pos_1=1)
+
+
+def open_peers(path: Path, context: int) -> dict[str, Llama]:
+    threads = torch.get_num_threads()
+    return {"llama.cpp": Llama(path, context, threads), FORK: Fork(path, context, threads)}
 
 
 class Vocabulary:

@@ -12,6 +12,7 @@ import husk
 from bench import llama
 from bench.models import seeded_llama
 from bench.processes import Cost, run_apart
+from bench.shapes import write_gguf
 from bench.timing import print_goal, print_table, time_once
 from husk._base.native import native
 
@@ -24,7 +25,10 @@ class Saved:
         self.reset = self._program.reset
 
     def append(self, tokens: list[int]) -> None:
-        self._program(torch.tensor([tokens]))
+        self._logits = self._program(torch.tensor([tokens]))
+
+    def get_logits(self, count: int) -> torch.Tensor:
+        return self._logits[0, :count]  # type: ignore[no-any-return]
 
 
 def race(
@@ -71,9 +75,7 @@ def run(options: dict[str, Any]) -> None:
         mapping = time_once(lambda: husk.load(small, mmap=True))
         runners: dict[str, Any] = {"Husk": Saved(small), "Husk, fast": Saved(fast)}
         try:
-            weights = dict(model.named_parameters())
-            shapes = {name: weight.shape for name, weight in weights.items()}
-            llama.write_gguf(model.config, shapes, weights.values(), gguf, "Q4_0")
+            write_gguf(model.config, gguf, "Q4_0", model.parameters())
             runners["llama.cpp"] = llama.Llama(gguf, CONTEXT, torch.get_num_threads())
         except ImportError as error:
             print(f"Left out: {error}")
