@@ -218,3 +218,11 @@ def test_a_loop_over_the_experts_that_were_hit_keeps_its_kernels():
     report = husk.explain(model, x, ids)
     assert report.fused
     assert not report.unfused
+
+
+@pytest.mark.parametrize("rows", [96, 256])
+def test_an_outlier_meets_zeros_in_one_expert_alone(rows):
+    model, (x, ends) = Grouped(int4(rows, 64, torch.float32)), route([3] * 5, 64, torch.float32)
+    model.weight.codes[2, :, 7], x[:, 7] = 0, 500
+    result, expected = husk.jit(model)(x, ends), multiply_exactly(model.weight, x, ends)
+    assert max(map(error_in_norm, result, expected)) < BOUNDS[torch.float32]

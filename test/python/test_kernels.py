@@ -185,3 +185,20 @@ def test_many_outliers_meet_columns_that_are_nearly_zeros(rows, limit):
     program = husk.export(product, (x,))
     assert len(program.report().fused) == 1
     assert error_in_norm(program(x), product(x.double())) <= BOUNDS[torch.float32]
+
+
+@pytest.mark.parametrize("weakness", [0, 0.02, 0.1, 0.3, 0.6, 1])
+@pytest.mark.parametrize("outputs", [256, 1500])
+def test_an_outlier_is_judged_by_the_weights_that_it_meets(outputs, weakness):
+    codes, scale = torch.randint(-127, 128, (outputs, 256)), torch.rand(outputs, 8, 1) + 0.5
+    codes = (codes * torch.where(torch.arange(256) % 128 == 5, weakness, 1)).to(torch.int8)
+
+    def product(x):
+        return x @ (codes.to(x.dtype).view(-1, 8, 32) * scale).flatten(1).T
+
+    x = torch.randn(40, 256)
+    x[:, 5] = torch.logspace(0, 5, 40)
+    program = husk.export(product, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    assert any(name.startswith("weigh_") for name in program.assembly())
+    for result in program(x), torch.cat([*map(program, x.split(1))]):
+        assert max(map(error_in_norm, result, product(x.double()))) <= BOUNDS[torch.float32]

@@ -97,6 +97,7 @@ class Layout:
         order, factors = torch.randperm(INPUTS).int(), torch.rand(INPUTS) + 0.5
         for vector, is_present in ((order, self.order), (factors, self.factors)):
             header += to_bytes(F.pad(vector, (0, -INPUTS % 16))) * is_present
+        header += bytes(INPUTS + -INPUTS % 64)  # No strength is known.
         dense = dense * factors if self.factors else dense
         dense = dense[:, order.argsort()] if self.order else dense
         parts = [

@@ -169,6 +169,7 @@ TEST(Pack, EveryCodeIsWhereTheLayoutSays) {
     auto weight = std::get<MeasuredWeight>(measure(terms));
     ASSERT_EQ(weight.layout.bits, bits);
     at::Tensor packed = pack(weight);
+    packed = packed.slice(0, weight.layout.getPanelsStart(kColumns));
     ASSERT_EQ(packed.numel(), 2 * weight.layout.getPanelBytes(kColumns));
     for (int64_t at = 0; at < kRows * kColumns; ++at)
       ASSERT_EQ(readCode(weight.layout, packed.const_data_ptr<uint8_t>(),

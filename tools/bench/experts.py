@@ -1,4 +1,4 @@
-"""A mixture of experts of OLMoE's shape in Q4_0, beside llama.cpp and ik_llama.cpp."""
+"""A model of OLMoE's shape in Q4_0 beside llama.cpp, whose fork lacks that model."""
 
 import tempfile
 from pathlib import Path
@@ -14,7 +14,9 @@ _PROMPT = 512
 def run(options: dict[str, Any]) -> None:
     try:
         title = "OLMoE's shape in Q4_0: 8 of 64 experts"
-        times, _ = compare(title, describe_olmoe(64), (_PROMPT,), [DEFAULT, FAST], options)
+        times, _ = compare(
+            title, describe_olmoe(64), (_PROMPT,), ["llama.cpp", DEFAULT, FAST], options
+        )
     except ImportError as error:
         print(f"The experts are left out: {error}")
         return

@@ -12,7 +12,6 @@ import torch
 
 from bench.ggml import LIBRARY
 
-FORK = "ik_llama.cpp"
 #: The most tokens that either takes in a call.
 _BATCH = 2048
 _IGNORE_MESSAGE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(
@@ -109,9 +108,7 @@ class Fork(Llama):
         return self._api.llama_batch(len(tokens), tokens, all_pos_0=first, all_pos_1=1)
 
 
-def open_peers(path: Path, context: int) -> dict[str, Llama]:
-    threads = torch.get_num_threads()
-    return {"llama.cpp": Llama(path, context, threads), FORK: Fork(path, context, threads)}
+PEERS = {"llama.cpp": Llama, "ik_llama.cpp": Fork}
 
 
 class Vocabulary:

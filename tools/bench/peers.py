@@ -88,8 +88,12 @@ def compare(
     """Also gives the bytes of the file."""
     with tempfile.TemporaryDirectory() as folder:
         path, context = write_gguf(config, Path(folder, "q4_0.gguf"), "Q4_0"), max(lengths) + 256
-        peers = llama.open_peers(path, context)
-        runners = {name: compile_file(path, name, context, options) for name in names} | peers
+        runners = {
+            name: llama.PEERS[name](path, context, torch.get_num_threads())
+            if name in llama.PEERS
+            else compile_file(path, name, context, options)
+            for name in names
+        }
         errors = _measure_errors(runners, path)
         report(title, times := race(runners, lengths, rounds=3), errors)
         return times, path.stat().st_size
@@ -97,7 +101,7 @@ def compare(
 
 def find_speed(times: Times, name: str, key: tuple[str, int], *peers: str) -> float:
     """Over that of the fastest of `peers`, by default of both."""
-    return min(times[peer][key] for peer in peers or ("llama.cpp", llama.FORK)) / times[name][key]
+    return min(times[peer][key] for peer in peers or llama.PEERS) / times[name][key]
 
 
 def _print_goals(times: Times, lengths: tuple[int, ...]) -> None:
@@ -117,7 +121,9 @@ def _print_goals(times: Times, lengths: tuple[int, ...]) -> None:
 def run(options: dict[str, Any]) -> None:
     try:
         lengths = 512, 4096
-        times, size = compare("A 1B Llama in Q4_0", describe_1b(), lengths, [*_FLAGS], options)
+        times, size = compare(
+            "A 1B Llama in Q4_0", describe_1b(), lengths, [*llama.PEERS, *_FLAGS], options
+        )
         _print_goals(times, lengths)
         readers = {name: own.call for name, own in make_readers(size, 1).items()}
         reading = min(side_by_side(readers, rounds=5).values())
@@ -125,6 +131,7 @@ def run(options: dict[str, Any]) -> None:
         print_goal(f"a token: speed over only reading ({reading * 1e3:.1f} ms)", share, 0.95)
         # Four copies of all 32 would not fit in memory at once.
         title = "Eight layers of an 8B Llama in Q4_0"
-        _print_goals(compare(title, describe_8b(8), (512,), [DEFAULT, FAST], options)[0], (512,))
+        times, _ = compare(title, describe_8b(8), (512,), [*llama.PEERS, DEFAULT, FAST], options)
+        _print_goals(times, (512,))
     except ImportError as error:
         print(f"The peers are left out: {error}")

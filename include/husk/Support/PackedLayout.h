@@ -6,7 +6,7 @@
 // A weight is cut into panels of 16 rows, one row to a vector lane, so a kernel
 // reads one forward stream and never sums across lanes.
 //
-//   weight = table book key... order factors panel...
+//   weight = table book key... order factors strengths panel...
 //   key    = step first addend table           for each plane that has codes
 //   panel  = run...
 //   run    = coarse... group...
@@ -21,6 +21,10 @@
 // bits are a slice of the low four and a slice of the fifth. So any width is
 // stored without waste, and a shift and a mask give a register of a slice's
 // codes, one to a byte. Padding is zero.
+//
+// `strengths` has a byte for each column: the squares of its weights over the
+// mean of those in its block, in units of `1 / kMeanStrength`. That is the
+// least for any slab of `kSlabRows` rows, and 0 where it is not known.
 //
 // With a book, a step is 16 fields instead, one for each row.
 //
@@ -158,6 +162,7 @@ struct PackedLayout {
   /// With integer values of at most this magnitude, less an 8-bit zero point, a
   /// block's products with 16-bit activations sum in 32 bits.
   static constexpr int64_t kMaxValue = 768;
+  static constexpr int64_t kMeanStrength = 64, kSlabRows = 256;
 
   int64_t bits = 8;
   int64_t group = 0;
@@ -217,15 +222,18 @@ struct PackedLayout {
     return total;
   }
 
-  /// Where `order`, `factors` and the first panel start, in bytes. The first
-  /// two have a 32-bit word for each column.
+  /// Where `order`, `factors`, `strengths` and the first panel start, in bytes.
+  /// The first two have a 32-bit word for each column.
   constexpr int64_t getOrderStart() const { return getKeyStart(coded.size()); }
   constexpr int64_t getFactorsStart(int64_t columns) const {
     return getOrderStart() + (hasOrder ? getVectorBytes(columns) : 0);
   }
-  constexpr int64_t getPanelsStart(int64_t columns) const {
+  constexpr int64_t getStrengthsStart(int64_t columns) const {
     return getFactorsStart(columns) +
            (hasFactors ? getVectorBytes(columns) : 0);
+  }
+  constexpr int64_t getPanelsStart(int64_t columns) const {
+    return getStrengthsStart(columns) + ceilDiv(columns, 64) * 64;
   }
   /// Whole cache lines, so that the panels stay aligned.
   static constexpr int64_t getVectorBytes(int64_t columns) {

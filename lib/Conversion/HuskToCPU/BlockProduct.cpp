@@ -3,6 +3,7 @@
 
 #include "BlockProduct.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 using namespace husk;
@@ -33,6 +34,43 @@ Expr BlockProduct::getSumPosition(const TileBlock &at, size_t strip,
   return at.sums + static_cast<int64_t>(row * at.strips.size() + strip) * lanes;
 }
 
+Expr BlockProduct::getTermPosition(Operand operand, size_t strip,
+                                   size_t term) const {
+  return b.index(getWeightWords(operand) +
+                 static_cast<int64_t>(term) * spec.getBandRows() +
+                 static_cast<int64_t>(strip) * lanes);
+}
+
+BlockProduct::Terms
+BlockProduct::decodeTerms(Operand operand, const Strip &strip, bool isStaged) {
+  Terms terms;
+  // Words in the stage have room for the base.
+  if (layout.coding == Coding::Integer &&
+      !(isStaged && operand == Operand::Words))
+    terms[Base] = decoder.loadBase(strip);
+  if (spec.isIntegerProduct())
+    return terms;
+  Expr scale = terms[Factor] = decoder.loadPlane(strip, Scale);
+  Expr &offset = terms[Addend] = decoder.loadPlane(strip, Offset);
+  if (Expr zero =
+          layout.hasIntegerZero() ? Expr() : decoder.loadPlane(strip, Zero))
+    offset = (offset ? offset : zero.like(0.0)) - (scale ? zero * scale : zero);
+  return terms;
+}
+
+/// Where it reads the stage, it decodes only to learn which terms there are,
+/// and that code is dead.
+BlockProduct::Terms BlockProduct::loadTerms(const TileBlock &at, size_t strip) {
+  Terms terms = decodeTerms(at.operand, at.strips[strip], bool(at.staged));
+  for (auto [number, term] : llvm::enumerate(terms))
+    if (at.staged && term && (number != Base || layout.hasIntegerZero()))
+      term =
+          b.load(stage, at.staged + getTermPosition(at.operand, strip, number),
+                 lanes)
+              .bitcast(getElementTypeOrSelf(term.getType()));
+  return terms;
+}
+
 void BlockProduct::decode(Operand operand, ArrayRef<Strip> strips,
                           Expr staged) {
   int64_t numSteps = layout.getBlockColumns() / kStepColumns;
@@ -57,6 +95,15 @@ void BlockProduct::decode(Operand operand, ArrayRef<Strip> strips,
     for (auto [weights, position] : decoded)
       b.store(weights.bitcast(b.getI32Type()), stage, staged + position);
   });
+  if (operand == Operand::Floats)
+    return;
+  for (auto [place, strip] : llvm::enumerate(strips)) {
+    Terms terms = decodeTerms(operand, strip, /*isStaged=*/true);
+    for (auto [number, term] : llvm::enumerate(terms))
+      if (term)
+        b.store(term.bitcast(b.getI32Type()), stage,
+                staged + getTermPosition(operand, place, number));
+  }
 }
 
 Expr BlockProduct::loadWeights(const TileBlock &at, size_t strip, Expr step,
@@ -73,10 +120,9 @@ Expr BlockProduct::loadActivations(const TileBlock &at, int64_t row,
   int64_t columnsPerWord = getColumnsPerLane(at.operand);
   bool isFloat = at.operand == Operand::Floats;
   Expr first = isFloat ? scratch.getFloats(at.record)
-                       : scratch.getHeader(at.record, at.pass);
-  int64_t start =
-      isFloat ? row * layout.getBlockColumns()
-              : row * scratch.getPassWords() + scratch.getDigitsStart(digit);
+                       : scratch.getIntegers(at.record, at.pass);
+  int64_t start = isFloat ? row * layout.getBlockColumns()
+                          : scratch.getDigitsStart(row, digit);
   Expr word = first + step * (kStepColumns / columnsPerWord) +
               (start + column / columnsPerWord);
   return b.splat(b.load(scratch.buffer, word), lanes)
@@ -86,7 +132,7 @@ Expr BlockProduct::loadActivations(const TileBlock &at, int64_t row,
 Expr BlockProduct::loadField(const TileBlock &at, int64_t row,
                              Scratch::Field field) {
   return b.load(scratch.buffer, scratch.getHeader(at.record, at.pass) +
-                                    (row * scratch.getPassWords() + field));
+                                    (row * Scratch::NumFields + field));
 }
 
 /// Adds to each lane of `sum` the products of the narrower lanes that it spans.
@@ -177,42 +223,40 @@ Expr BlockProduct::joinDigits(ArrayRef<Expr> parts) {
   return sum;
 }
 
+/// Adds `base` times the sum of the row's integers to `products`. In integers,
+/// a large activation that meets a weight of zero cancels fully.
+Expr BlockProduct::multiplyBase(const TileBlock &at, Expr base, int64_t row,
+                                Expr products) {
+  Expr total = loadField(at, row, Scratch::Sum);
+  if (!layout.hasIntegerZero())
+    return products + b.splat(total * layout.base, lanes);
+  // The sum of a block of single bytes fits in a word.
+  if (spec.hasOneDigit() && spec.unit.wordDot)
+    return dot(spec.unit.wordDot, products,
+               (base & 0xFFFF).bitcast(b.getI16Type()),
+               b.splat(total, lanes).bitcast(b.getI16Type()));
+  return products + base * b.splat(total, lanes);
+}
+
 /// Adds to `sum`, which is as it is stored, what `products` are worth.
-Expr BlockProduct::rescale(const TileBlock &at, const Strip &strip, int64_t row,
+Expr BlockProduct::rescale(const TileBlock &at, const Terms &terms, int64_t row,
                            Expr products, Expr sum) {
   Type f32 = b.getF32Type();
   auto broadcast = [&](Scratch::Field field) {
-    return b.splat(loadField(at, row, field), lanes);
+    return b.splat(loadField(at, row, field).bitcast(f32), lanes);
   };
-  // In integers, a large activation that meets a weight of zero cancels fully.
-  bool hasBase = at.staged && at.operand == Operand::Words;
-  if (layout.coding == Coding::Integer && !hasBase) {
-    Expr base = decoder.loadBase(strip), total = broadcast(Scratch::Sum);
-    products = products * layout.spacing;
-    // The sum of a block of single bytes fits in a word.
-    if (at.operand == Operand::Bytes && spec.getDigits(at.operand) == 1 &&
-        spec.unit.wordDot)
-      products = dot(spec.unit.wordDot, products,
-                     (base & 0xFFFF).bitcast(b.getI16Type()),
-                     total.bitcast(b.getI16Type()));
-    else
-      products = products + base * total;
-  }
+  if (terms[Base])
+    products = multiplyBase(at, terms[Base], row, products * layout.spacing);
   if (spec.isIntegerProduct())
     return sum + products;
 
-  Expr scale = decoder.loadPlane(strip, Scale);
-  Expr offset = decoder.loadPlane(strip, Offset);
-  if (Expr zero =
-          layout.hasIntegerZero() ? Expr() : decoder.loadPlane(strip, Zero))
-    offset = (offset ? offset : zero.like(0.0)) - (scale ? zero * scale : zero);
-  Expr unit = broadcast(Scratch::Unit).bitcast(f32);
+  Expr unit = broadcast(Scratch::Unit);
   if (Expr tableUnit = decoder.getTableUnit())
     unit = unit * b.splat(tableUnit, lanes);
-  sum = b.fma(products.convert(f32), scale ? unit * scale : unit,
-              sum.bitcast(f32));
-  if (offset)
-    sum = b.fma(offset, broadcast(Scratch::ScaledSum).bitcast(f32), sum);
+  sum = b.fma(products.convert(f32),
+              terms[Factor] ? unit * terms[Factor] : unit, sum.bitcast(f32));
+  if (terms[Addend])
+    sum = b.fma(terms[Addend], broadcast(Scratch::ScaledSum), sum);
   return sum.bitcast(b.getI32Type());
 }
 
@@ -228,24 +272,26 @@ void BlockProduct::addIntegers(const TileBlock &at) {
   size_t batch =
       std::max<int64_t>(1, spec.unit.registers / 2 / (at.rows * digits));
   for (size_t first = 0; first < at.strips.size(); first += batch) {
-    ArrayRef<Strip> strips =
-        ArrayRef(at.strips).drop_front(first).take_front(batch);
-    Exprs parts =
-        sumProducts(at, first, strips.size(),
-                    Exprs(strips.size() * at.rows * digits, zeros(element)));
-    const Expr *part = parts.begin();
-    SmallVector<std::pair<Expr, Expr>> updated;
-    for (auto [number, strip] : llvm::enumerate(strips)) {
-      for (int64_t row = 0; row < at.rows; ++row, part += digits) {
+    size_t count = std::min(batch, at.strips.size() - first);
+    Exprs parts = sumProducts(at, first, count,
+                              Exprs(count * at.rows * digits, zeros(element)));
+    SmallVector<Terms> terms;
+    for (size_t strip : llvm::seq(first, first + count))
+      terms.push_back(loadTerms(at, strip));
+    // Row by row, so that few of their fields are in registers at once.
+    for (int64_t row = 0; row < at.rows; ++row) {
+      SmallVector<std::pair<Expr, Expr>> updated;
+      for (auto [number, own] : llvm::enumerate(terms)) {
         Expr position = getSumPosition(at, first + number, row);
-        Expr products = joinDigits(ArrayRef(part, digits));
+        Expr products = joinDigits(
+            ArrayRef(parts).slice((number * at.rows + row) * digits, digits));
         updated.emplace_back(
-            rescale(at, strip, row, products, b.load(sums, position, lanes)),
+            rescale(at, own, row, products, b.load(sums, position, lanes)),
             position);
       }
+      for (auto [sum, position] : updated)
+        b.store(sum, sums, position);
     }
-    for (auto [sum, position] : updated)
-      b.store(sum, sums, position);
   }
 }
 

@@ -31,16 +31,28 @@ struct TileBlock {
 /// far stay in memory, which leaves the registers to that loop.
 class BlockProduct {
 public:
-  /// `sums` and `stage` are buffers of words. The second holds decoded weights.
+  /// `sums` is a buffer of words. The stage gets room for `pieceWords` of
+  /// decoded weights, which are `pieceBlocks` blocks.
   BlockProduct(KernelBuilder &b, const KernelSpec &spec, Decoder &decoder,
-               const Scratch &scratch, Expr sums, Expr stage)
+               const Scratch &scratch, Expr sums, int64_t pieceWords)
       : b(b), spec(spec), layout(spec.layout), lanes(spec.unit.lanes),
-        decoder(decoder), scratch(scratch), sums(sums), stage(stage) {}
+        decoder(decoder), scratch(scratch), sums(sums) {
+    Operand operand = spec.getOperand(/*isSingleRow=*/false);
+    pieceBlocks = pieceWords / getWeightWords(operand);
+    stage = b.allocate(pieceBlocks * getStagedWords(operand));
+  }
 
-  /// The room that a block of a band takes in the stage.
-  int64_t getStagedWords(Operand operand) const {
+  int64_t pieceBlocks;
+
+  /// The room that the weights of a block of a band take in the stage, and that
+  /// with its `Terms` after them.
+  int64_t getWeightWords(Operand operand) const {
     return layout.getBlockColumns() * spec.getBandRows() /
            getColumnsPerLane(operand);
+  }
+  int64_t getStagedWords(Operand operand) const {
+    return getWeightWords(operand) +
+           (operand == Operand::Floats ? 0 : NumTerms * spec.getBandRows());
   }
   /// Decodes the block of `strips` into the stage, from word `staged` on.
   void decode(Operand operand, llvm::ArrayRef<Strip> strips, Expr staged);
@@ -52,13 +64,22 @@ public:
   Expr loadField(const TileBlock &at, int64_t row, Scratch::Field field);
 
 private:
+  /// What a strip's products of integers are scaled and shifted by. Any of them
+  /// may be null.
+  enum Term : uint8_t { Factor, Addend, Base, NumTerms };
+  using Terms = std::array<Expr, NumTerms>;
+
+  Terms decodeTerms(Operand operand, const Strip &strip, bool isStaged);
+  Terms loadTerms(const TileBlock &at, size_t strip);
+  Expr getTermPosition(Operand operand, size_t strip, size_t term) const;
+  Expr multiplyBase(const TileBlock &at, Expr base, int64_t row, Expr products);
   Exprs sumProducts(const TileBlock &at, size_t first, size_t count,
                     const Exprs &initial);
   Expr multiplyAdd(Operand operand, Expr sum, Expr weights, Expr activations);
   Expr dot(const DotInstruction &instruction, Expr sum, Expr codes,
            Expr activations);
   Expr joinDigits(llvm::ArrayRef<Expr> parts);
-  Expr rescale(const TileBlock &at, const Strip &strip, int64_t row,
+  Expr rescale(const TileBlock &at, const Terms &terms, int64_t row,
                Expr products, Expr sum);
   void addFloats(const TileBlock &at);
   void addIntegers(const TileBlock &at);

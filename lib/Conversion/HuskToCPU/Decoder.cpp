@@ -40,7 +40,9 @@ Decoder::Decoder(KernelBuilder &b, const KernelSpec &spec, const Blocks &blocks,
       blocks(blocks), weight(weight) {
   Expr vectorBytes = blocks.columns.ceilDiv(kCacheLine / 4) * kCacheLine;
   factorsStart = vectorBytes * layout.hasOrder + layout.getOrderStart();
-  panelsStart = vectorBytes * layout.hasFactors + factorsStart;
+  strengthsStart = vectorBytes * layout.hasFactors + factorsStart;
+  panelsStart =
+      blocks.columns.ceilDiv(kCacheLine) * kCacheLine + strengthsStart;
   panelBytes =
       blocks.numGroups * layout.getCodesStart() +
       blocks.count * layout.getBlockBytes() +
@@ -128,6 +130,12 @@ Expr Decoder::loadOrder(Expr first, int64_t count, Expr valid) {
 Expr Decoder::loadFactors(Expr first, int64_t count, Expr valid) {
   return b.load(b.view(weight, factorsStart, blocks.columns, b.getF32Type()),
                 first, count, valid);
+}
+
+Expr Decoder::loadStrengths(Expr first, int64_t count, Expr valid) {
+  Expr floats = b.load(weight, strengthsStart + first, count, valid)
+                    .convert(b.getF32Type());
+  return floats * floats.like(1.0 / PackedLayout::kMeanStrength);
 }
 
 void Decoder::storeStep(Expr floats, Expr output, Expr rowStart, Expr first,

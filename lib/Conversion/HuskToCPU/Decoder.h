@@ -57,6 +57,8 @@ public:
   /// and their factors. Both are zero from `valid` on.
   Expr loadOrder(Expr first, int64_t count, Expr valid);
   Expr loadFactors(Expr first, int64_t count, Expr valid);
+  /// The same for their strengths, as floats whose mean is 1.
+  Expr loadStrengths(Expr first, int64_t count, Expr valid);
   /// Writes `floats`, one for each stored column of a step, to the places of
   /// their input columns in a row of `output`, with their factors applied.
   void storeStep(Expr floats, Expr output, Expr rowStart, Expr first,
@@ -82,7 +84,7 @@ private:
   const VectorUnit &unit;
   mlir::Type activation;
   const Blocks &blocks;
-  Expr weight, factorsStart, panelsStart, panelBytes;
+  Expr weight, factorsStart, strengthsStart, panelsStart, panelBytes;
   /// The table as floats; each byte of its entries, lowest first; and the same
   /// of the rounded entries.
   Expr table, tableUnit;

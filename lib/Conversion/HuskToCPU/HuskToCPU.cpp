@@ -42,6 +42,17 @@ static Precision choosePrecision(Operation *op, Precision wanted) {
              : wanted;
 }
 
+/// Products of one input share its preparation, which then can't go by any one
+/// of their weights. Strengths hold for an expert only if it is whole slabs.
+static bool mayWeighInput(WeightUse use) {
+  auto routed = dyn_cast<RoutedMatmulOp>(use.op);
+  return use.getActivation().isF32() &&
+         use.pack.getType().getRows() >= PackedLayout::kSlabRows &&
+         (!routed || routed.getMatrixRows() % PackedLayout::kSlabRows == 0) &&
+         llvm::count_if(use.getInput().getUsers(),
+                        llvm::IsaPred<DequantMatmulOp, RoutedMatmulOp>) == 1;
+}
+
 namespace {
 
 /// Lowers the ops of one function, in order.
@@ -137,16 +148,17 @@ Value Lowering::prepare(Value input, Value rows, PackOp pack, KernelSpec spec) {
   layout.base = 0;
   layout.spacing = 1;
   layout.planes = {};
-  // The order and the factors lie behind the book and the keys.
-  if (!layout.hasOrder && !layout.hasFactors) {
+  // What it may read lies behind the book and the keys.
+  bool readsWeight = layout.hasOrder || layout.hasFactors || spec.weighsInput;
+  if (!readsWeight) {
     layout.coded = {};
     layout.run = 0;
     layout.book = {};
   }
-  SymbolRefAttr kernel = getKernel("prepare_", generatePrepareKernel, spec);
+  SymbolRefAttr kernel = getKernel(spec.weighsInput ? "weigh_" : "prepare_",
+                                   generatePrepareKernel, spec);
   Value &scratch = prepared[{input, ends, kernel}];
-  if (scratch && !layout.hasOrder && !layout.hasFactors &&
-      scratch.getParentBlock() == b.getBlock() &&
+  if (scratch && !readsWeight && scratch.getParentBlock() == b.getBlock() &&
       !isWrittenBetween(scratch.getDefiningOp()->getNextNode(),
                         &*b.getInsertionPoint()))
     return scratch;
@@ -299,13 +311,19 @@ struct ConvertHuskToCPUPass final
       kernels =
           ModuleOp::create(builder, builder.getUnknownLoc(), kKernelModule);
     }
+    auto specs = llvm::map_to_vector(uses, [&](WeightUse use) {
+      Precision own = choosePrecision(use.op, precision);
+      return KernelSpec{.layout = use.pack.getLayoutAttr().getValue(),
+                        .activation = use.getActivation(),
+                        .unit = *unit,
+                        .precision = own,
+                        .isRouted = isa<RoutedMatmulOp>(use.op),
+                        .weighsInput =
+                            own == Precision::Default && mayWeighInput(use)};
+    });
     Lowering lowering(kernels);
-    for (WeightUse use : uses)
-      lowering.lower(use, {.layout = use.pack.getLayoutAttr().getValue(),
-                           .activation = use.getActivation(),
-                           .unit = *unit,
-                           .precision = choosePrecision(use.op, precision),
-                           .isRouted = isa<RoutedMatmulOp>(use.op)});
+    for (auto [use, spec] : llvm::zip(uses, specs))
+      lowering.lower(use, spec);
 
     lowerDecodings(decodings, kernels, *unit);
     for (AttentionOp attention : attentions)

@@ -33,6 +33,8 @@ struct KernelSpec {
   std::optional<Activation> then = std::nullopt;
   /// Whether it has the arguments that `forEachGroup` needs.
   bool isRouted = false;
+  /// Whether the input is prepared for one weight alone, by its strengths.
+  bool weighsInput = false;
 
   bool isIntegerProduct() const { return activation.isInteger(); }
 
@@ -64,6 +66,11 @@ struct KernelSpec {
     return operand == Operand::Bytes && precision != Precision::Fast ? 2 : 1;
   }
 
+  bool hasOneDigit() const {
+    Operand operand = getOperand(/*isSingleRow=*/true);
+    return operand == Operand::Bytes && getDigits(operand) == 1;
+  }
+
   /// Whether a table must be rounded to 16 bits, so that its products have to
   /// be summed as floats. Otherwise 12 bits do, and a block sums in an i32.
   bool needsFineTable() const {
@@ -86,7 +93,7 @@ struct KernelSpec {
 };
 
 /// Adds the kernel `(first row, end row, M, K, input, weight, scratch)`. It
-/// reads the weight only for its order and its factors.
+/// reads the weight only for its order, its factors and its strengths.
 void generatePrepareKernel(mlir::ModuleOp module, llvm::StringRef name,
                            const KernelSpec &spec);
 

@@ -10,10 +10,13 @@ using namespace husk;
 static constexpr int64_t kPanelRows = PackedLayout::kPanelRows;
 /// The panels that a single row is multiplied by at once.
 static constexpr int64_t kStreams = 2;
-/// The decoded weights that are kept at a time, and the rows of the input that
-/// share them. With their sums, they fit in a first-level cache of 32 KB.
-static constexpr int64_t kStageWords = 4096;
-static constexpr int64_t kSweepRows = 64;
+/// The decoded weights that are kept at a time, which is half of a first-level
+/// cache, and the rows of the input that share them.
+static constexpr int64_t kPieceWords = 4096;
+static constexpr int64_t kSweepRows = 128;
+/// The bands that take turns with a piece of those rows, while it is in the
+/// second-level cache. Whole rows of a large model would not fit there.
+static constexpr int64_t kSweepBands = 4;
 
 namespace {
 
@@ -35,8 +38,8 @@ public:
         scratch(b, spec, blocks, b.argument("scratch"), numRows),
         decoder(b, spec, blocks, b.argument("weight"),
                 group.getFirstPanel(numOutputs)),
-        sums(b.allocate(kSweepRows * spec.getBandRows())),
-        product(b, spec, decoder, scratch, sums, b.allocate(kStageWords)) {}
+        sums(b.allocate(kSweepBands * kSweepRows * spec.getBandRows())),
+        product(b, spec, decoder, scratch, sums, kPieceWords) {}
 
   void generate();
 
@@ -44,6 +47,8 @@ private:
   /// Some blocks of the band that starts with `panel`, which are in the stage.
   struct Piece {
     Expr panel, first, end;
+    /// The first run of the band's sums.
+    Expr firstRun;
   };
 
   void multiplyOneRow(Operand operand, Expr row);
@@ -56,10 +61,6 @@ private:
   void finish(Expr panel, Expr firstRow, Expr rows, Expr firstRun);
   SmallVector<Strip> getBandStrips(Expr panel, Expr block) const;
   Expr applyEpilogue(Expr sum, Expr rowStart, Expr firstOutput, Expr valid);
-
-  int64_t getPieceBlocks(Operand operand) const {
-    return kStageWords / product.getStagedWords(operand);
-  }
 
   KernelBuilder &b;
   const KernelSpec &spec;
@@ -187,13 +188,15 @@ void MultiplyKernel::multiplyTile(Operand operand, const Piece &piece,
     b.when(b.index(0) < (tile.rows & rows), [&] {
       Expr row = tile.rows & ~(2 * rows - 1);
       addBlocks(operand, piece.first, piece.end, [&](Expr block) {
-        TileBlock at{operand,
-                     rows,
-                     tile.getRecord(block, row),
-                     {},
-                     getBandStrips(piece.panel, block),
-                     (block - piece.first) * product.getStagedWords(operand),
-                     (tileStart - firstRow + row) * spec.getBandRows()};
+        TileBlock at{
+            operand,
+            rows,
+            tile.getRecord(block, row),
+            {},
+            getBandStrips(piece.panel, block),
+            (block - piece.first) * product.getStagedWords(operand),
+            (piece.firstRun + (tileStart - firstRow + row) * bandPanels) *
+                kPanelRows};
         // The first tile fetches the next piece while it computes.
         b.when(tileStart < firstRow + 1, [&] {
           const PackedLayout &layout = spec.layout;
@@ -201,7 +204,7 @@ void MultiplyKernel::multiplyTile(Operand operand, const Piece &piece,
                           (layout.group ? layout.getCodesStart() : 0);
           for (const Strip &strip : at.strips)
             if (strip.firstRow == 0)
-              decoder.prefetch(strip.codes + getPieceBlocks(operand) * bytes,
+              decoder.prefetch(strip.codes + product.pieceBlocks * bytes,
                                bytes);
         });
         return at;
@@ -212,21 +215,31 @@ void MultiplyKernel::multiplyTile(Operand operand, const Piece &piece,
 
 void MultiplyKernel::multiplySweep(Operand operand, Expr firstRow) {
   Expr zero = b.index(0), endRow = (firstRow + kSweepRows).min(numRows);
-  int64_t pieceBlocks = getPieceBlocks(operand);
-  b.loop(begin, end, bandPanels, [&](Expr panel) {
-    clear((endRow - firstRow) * bandPanels);
-    b.loop(zero, blocks.count, pieceBlocks, [&](Expr first) {
-      Piece piece{panel, first, (first + pieceBlocks).min(blocks.count)};
-      b.loop(first, piece.end, 1, [&](Expr block) {
-        product.decode(operand, getBandStrips(panel, block),
-                       (block - first) * product.getStagedWords(operand));
-      });
-      b.loop(firstRow, endRow, spec.getTileRows(), [&](Expr tileStart) {
-        multiplyTile(operand, piece, tileStart, firstRow);
+  Expr rows = endRow - firstRow;
+  b.loop(begin, end, kSweepBands * bandPanels, [&](Expr start) {
+    Expr stop = (start + kSweepBands * bandPanels).min(end);
+    auto forBands = [&](function_ref<void(Expr, Expr)> body) {
+      b.loop(start, stop, bandPanels,
+             [&](Expr panel) { body(panel, (panel - start) * rows); });
+    };
+    clear((stop - start).ceilDiv(bandPanels) * bandPanels * rows);
+    b.loop(zero, blocks.count, product.pieceBlocks, [&](Expr first) {
+      forBands([&](Expr panel, Expr firstRun) {
+        Piece piece{panel, first,
+                    (first + product.pieceBlocks).min(blocks.count), firstRun};
+        b.loop(first, piece.end, 1, [&](Expr block) {
+          product.decode(operand, getBandStrips(panel, block),
+                         (block - first) * product.getStagedWords(operand));
+        });
+        b.loop(firstRow, endRow, spec.getTileRows(), [&](Expr tileStart) {
+          multiplyTile(operand, piece, tileStart, firstRow);
+        });
       });
     });
-    b.loop(panel, (panel + bandPanels).min(end), 1, [&](Expr own) {
-      finish(own, firstRow, endRow - firstRow, own - panel);
+    forBands([&](Expr panel, Expr firstRun) {
+      b.loop(panel, (panel + bandPanels).min(end), 1, [&](Expr own) {
+        finish(own, firstRow, rows, firstRun + own - panel);
+      });
     });
   });
 }

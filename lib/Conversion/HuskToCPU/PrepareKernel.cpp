@@ -5,6 +5,7 @@
 #include "Scratch.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
+#include <cmath>
 #include <numeric>
 
 using namespace mlir;
@@ -27,19 +28,22 @@ public:
         input(b.argument("input")),
         blocks(b, spec.layout, b.argument("columns")),
         decoder(b, spec, blocks, b.argument("weight")),
-        scratch(b, spec, blocks, b.argument("scratch"), numRows) {}
+        scratch(b, spec, blocks, b.argument("scratch"), numRows),
+        passing(b.allocate(width)) {}
 
   void generate();
 
 private:
-  void copyBlock(Expr row, Expr block, Expr record);
-  void storePass(Expr header, Expr integers, Expr unit, Expr advance);
-  Exprs roundBlock(Expr record);
-  Expr roundRow(function_ref<Expr(Expr)> getRecord);
+  void copyBlock(Expr row, Expr block, Expr target, Expr start);
+  void storePass(Expr record, int64_t pass, Expr integers, Expr unit,
+                 Expr advance);
+  Exprs roundBlock(Expr row, Expr block, Expr record);
+  Expr isFaint(Expr floats, Expr largest, Expr block);
+  Expr roundRow(Expr row, function_ref<Expr(Expr)> getRecord);
 
-  Expr loadFloats(Expr record) {
-    return b.load(scratch.buffer, scratch.getFloats(record), width)
-        .bitcast(f32);
+  Expr loadBlock(Expr row, Expr block) {
+    copyBlock(row, block, passing, b.index(0));
+    return b.load(passing, b.index(0), width).bitcast(f32);
   }
   /// As integers, magnitudes keep their order, and NaN is the largest.
   Expr getMagnitudes(Expr floats) { return floats.bitcast(i32) & INT32_MAX; }
@@ -48,14 +52,15 @@ private:
         .bitcast(f32);
   }
   Expr vote(Expr floats, Expr threshold);
+  /// The factor that makes `limit` of `largest`.
+  Expr invert(Expr largest, double limit) {
+    return b.select(largest.like(kNegligible) < largest,
+                    largest.like(limit) / largest, largest.like(0.0));
+  }
   Expr word(int64_t value) { return b.constant(i32, value); }
 
   /// The largest integer, all of whose digits are at most 127.
-  double getLimit() const { return hasOneDigit() ? 127 : 127 * 257; }
-  bool hasOneDigit() const {
-    Operand operand = spec.getOperand(/*isSingleRow=*/true);
-    return operand == Operand::Bytes && spec.getDigits(operand) == 1;
-  }
+  double getLimit() const { return spec.hasOneDigit() ? 127 : 127 * 257; }
   /// Rounding costs each element 9e-6 of its block's largest. If the largest is
   /// at most this many times the typical one, that is well within the accuracy
   /// contract for the dtype, even where the largest meets a weight of zero.
@@ -73,12 +78,14 @@ private:
   Blocks blocks;
   Decoder decoder;
   Scratch scratch;
+  /// Room for one block.
+  Expr passing;
 };
 
 } // namespace
 
-/// Writes the floats of `record`, or in their place the i32 of integers.
-void PrepareKernel::copyBlock(Expr row, Expr block, Expr record) {
+/// Writes the floats of `block`, or in their place the i32 of integers.
+void PrepareKernel::copyBlock(Expr row, Expr block, Expr target, Expr start) {
   // Whole registers where they divide a block: a wide load of what narrow
   // stores have just written would stall.
   int64_t step =
@@ -98,16 +105,17 @@ void PrepareKernel::copyBlock(Expr row, Expr block, Expr record) {
                                      : b.widen(values, spec.activation);
     if (spec.layout.hasFactors)
       values = values * decoder.loadFactors(column, step, valid);
-    b.store(values.bitcast(i32), scratch.buffer,
-            scratch.getFloats(record) + done);
+    b.store(values.bitcast(i32), target, start + done);
   }
 }
 
-void PrepareKernel::storePass(Expr header, Expr integers, Expr unit,
-                              Expr advance) {
+void PrepareKernel::storePass(Expr record, int64_t pass, Expr integers,
+                              Expr unit, Expr advance) {
+  Expr header = scratch.getHeader(record, b.index(pass)),
+       start = scratch.getIntegers(record, b.index(pass));
   auto store = [&](Expr values, Type element, int64_t digit) {
     b.store(values.convert(element).bitcast(i32), scratch.buffer,
-            header + scratch.getDigitsStart(digit));
+            start + scratch.getDigitsStart(0, digit));
   };
   auto storeAs = [&](Operand operand) {
     store(integers, operand == Operand::Bytes ? b.getI8Type() : b.getI16Type(),
@@ -143,23 +151,38 @@ Expr PrepareKernel::vote(Expr floats, Expr threshold) {
   return b.emit<vector::ReductionOp>(Kind::ADD, votes);
 }
 
+/// Whether the block's share of the product may be too small beside the error
+/// that its largest brings. That error is the same for each column, and the
+/// share is the root of the sum of the squares times their strengths.
+Expr PrepareKernel::isFaint(Expr floats, Expr largest, Expr block) {
+  auto [first, end] = blocks.getColumns(block);
+  // The sum is of integers, whose order is free. For float32, the least share
+  // keeps the error below 7e-5.
+  constexpr double kWhole = 1 << 20;
+  double least = width * std::pow(1.5 / getMaxSpread(), 2);
+  Expr ratios = floats * b.splat(invert(largest, std::sqrt(kWhole)), width);
+  Expr squares =
+      ratios * ratios * decoder.loadStrengths(first, width, end - first);
+  return b.emit<vector::ReductionOp>(Kind::ADD, b.round(squares)) <
+         word(std::llround(least * kWhole));
+}
+
 /// Writes the passes of `record` from its floats. Gives the bits of its largest
 /// magnitude, and whether it needs the second pass.
-Exprs PrepareKernel::roundBlock(Expr record) {
+Exprs PrepareKernel::roundBlock(Expr row, Expr block, Expr record) {
   auto roundPass = [&](int64_t pass, Expr floats, Expr largest, Expr advance) {
     Expr unit = largest * largest.like(1 / getLimit());
-    Expr factor =
-        b.select(largest.like(kNegligible) < largest,
-                 largest.like(getLimit()) / largest, largest.like(0.0));
-    Expr integers = b.round(floats * b.splat(factor, width));
-    storePass(scratch.getHeader(record, b.index(pass)), integers, unit,
-              advance);
+    Expr integers =
+        b.round(floats * b.splat(invert(largest, getLimit()), width));
+    storePass(record, pass, integers, unit, advance);
     return b.fma(integers.convert(f32), b.splat(unit.like(0.0) - unit, width),
                  floats);
   };
-  Expr floats = loadFloats(record), largest = findLargest(floats);
+  Expr floats = loadBlock(row, block), largest = findLargest(floats);
   Expr isSpread =
       word(0) < vote(floats, largest * largest.like(1 / getMaxSpread()));
+  if (spec.weighsInput)
+    isSpread = isSpread & isFaint(floats, largest, block);
   Expr rest =
       roundPass(0, floats, largest, b.select(isSpread, word(1), word(2)));
   b.branch(
@@ -179,22 +202,22 @@ Exprs PrepareKernel::roundBlock(Expr record) {
 }
 
 /// Gives whether the integers cannot stand for the row.
-Expr PrepareKernel::roundRow(function_ref<Expr(Expr)> getRecord) {
+Expr PrepareKernel::roundRow(Expr row, function_ref<Expr(Expr)> getRecord) {
   Expr no = b.constant(b.getI1Type(), 0);
   Exprs found = b.loop(b.index(0), blocks.count, 1, {word(0), no},
                        [&](Expr block, const Exprs &sofar) {
-                         Exprs own = roundBlock(getRecord(block));
+                         Exprs own = roundBlock(row, block, getRecord(block));
                          return Exprs{sofar[0].max(own[0]), sofar[1] | own[1]};
                        });
   // The second pass rounds to a fraction of the first one's unit. If most of
   // the row is too small even for that, it is left to the floats.
   Expr largest = found[0].bitcast(f32);
   Expr threshold = largest * largest.like(0.5 / getLimit() / getMaxSpread());
-  Expr votes = b.loop(
-      b.index(0), b.select(found[1], blocks.count, b.index(0)), 1, {word(0)},
-      [&](Expr block, const Exprs &votes) {
-        return Exprs{votes[0] + vote(loadFloats(getRecord(block)), threshold)};
-      })[0];
+  Expr votes =
+      b.loop(b.index(0), b.select(found[1], blocks.count, b.index(0)), 1,
+             {word(0)}, [&](Expr block, const Exprs &votes) {
+               return Exprs{votes[0] + vote(loadBlock(row, block), threshold)};
+             })[0];
   Expr isInRange = (largest.like(kMinLargest) < largest) &
                    (largest < largest.like(kMaxLargest));
   return b.select(isInRange, word(0) < votes, word(0) < found[0]);
@@ -207,25 +230,30 @@ void PrepareKernel::generate() {
     auto getRecord = [&](Expr block) {
       return tile.getRecord(block, row - tileStart);
     };
-    b.loop(b.index(0), blocks.count, 1, [&](Expr block) {
-      Expr record = getRecord(block);
-      copyBlock(row, block, record);
-      if (spec.isIntegerProduct())
-        storePass(scratch.getHeader(record, b.index(0)),
-                  loadFloats(record).bitcast(i32), b.constant(f32, 1), word(2));
-    });
     if (spec.isIntegerProduct())
-      return;
+      return b.loop(b.index(0), blocks.count, 1, [&](Expr block) {
+        storePass(getRecord(block), 0, loadBlock(row, block).bitcast(i32),
+                  b.constant(f32, 1), word(2));
+      });
 
+    bool tilesFloats =
+        spec.getOperand(/*isSingleRow=*/false) == Operand::Floats;
     Expr needsFloats = numRows < b.index(2);
-    if (spec.getOperand(/*isSingleRow=*/false) != Operand::Floats)
-      needsFloats = roundRow(getRecord);
+    if (!tilesFloats)
+      needsFloats = roundRow(row, getRecord);
     else if (spec.getOperand(/*isSingleRow=*/true) != Operand::Floats)
       needsFloats = b.branch(
-          needsFloats, [&] { return Exprs{roundRow(getRecord)}; },
+          needsFloats, [&] { return Exprs{roundRow(row, getRecord)}; },
           [&] { return Exprs{needsFloats}; })[0];
     b.store(b.select(needsFloats, word(1), word(0)), scratch.buffer,
             scratch.getNeedsFloats(row));
+    b.when(tilesFloats ? needsFloats | (b.index(1) < numRows) : needsFloats,
+           [&] {
+             b.loop(b.index(0), blocks.count, 1, [&](Expr block) {
+               copyBlock(row, block, scratch.buffer,
+                         scratch.getFloats(getRecord(block)));
+             });
+           });
   });
 }
 

@@ -12,7 +12,8 @@ namespace husk {
 /// record: its floats, and two passes of a header and integers. The first pass
 /// is the floats rounded, and the second, where the block has outliers, is what
 /// that rounding left over. The records of a tile's rows are interleaved, so a
-/// tile reads one stream.
+/// tile reads streams. Each part of the records lies apart, since the floats
+/// and the second integers are seldom written, and so take no room in a cache.
 ///
 /// The integers have 16 bits. As `Operand::Bytes` they are all the low digits
 /// of the block, and then the high ones.
@@ -57,6 +58,7 @@ public:
   Scratch(KernelBuilder &builder, const KernelSpec &spec, const Blocks &blocks,
           Expr buffer, Expr rows)
       : buffer(buffer), blockColumns(spec.layout.getBlockColumns()),
+        integerWords(blockColumns / (spec.hasOneDigit() ? 4 : 2)),
         tileRows(builder.index(spec.getTileRows())), rows(rows),
         numBlocks(blocks.count), numRecords(rows * numBlocks) {}
 
@@ -67,20 +69,22 @@ public:
   }
 
   Expr getFloats(Expr record) const { return record * blockColumns; }
-  Expr getHeader(Expr record, Expr pass) const {
-    return getFloats(numRecords) +
-           (pass * numRecords + record) * getPassWords();
+  Expr getIntegers(Expr record, Expr pass) const {
+    return getFloats(numRecords) + (pass * numRecords + record) * integerWords;
   }
-  /// The distance between the headers of a tile's rows.
-  int64_t getPassWords() const { return NumFields + blockColumns / 2; }
-  /// The distance from a header to its integers.
-  int64_t getDigitsStart(int64_t digit) const {
-    return NumFields + digit * (blockColumns / 4);
+  /// The distance from there to a digit of a later row of the tile.
+  int64_t getDigitsStart(int64_t row, int64_t digit) const {
+    return row * integerWords + digit * (blockColumns / 4);
+  }
+  Expr getHeader(Expr record, Expr pass) const {
+    return numRecords * (blockColumns + kPasses * integerWords) +
+           (pass * numRecords + record) * NumFields;
   }
   /// A word that is not zero if integers cannot stand for `row`, so that it has
   /// to be multiplied alone, in floats.
   Expr getNeedsFloats(Expr row) const {
-    return numRecords * (blockColumns + kPasses * getPassWords()) + row;
+    return numRecords * (blockColumns + kPasses * (integerWords + NumFields)) +
+           row;
   }
 
   Expr buffer;
@@ -91,7 +95,7 @@ private:
     return block + kPasses * (NumFields + block / 2);
   }
 
-  int64_t blockColumns;
+  int64_t blockColumns, integerWords;
   Expr tileRows, rows, numBlocks, numRecords;
 };
 

@@ -49,6 +49,34 @@ CodeMapping::Kernel CodeMapping::find(const std::string &name) const {
   return reinterpret_cast<Kernel>(start + found->second);
 }
 
+/// The C library gives large blocks back to the system, and fresh pages cost a
+/// prompt a sixth of its time. So each layer takes those of the one before.
+static at::Tensor allocateOnCPU(Frame &frame, c10::IntArrayRef sizes,
+                                c10::ScalarType dtype) {
+  constexpr size_t kLarge = 1 << 18;
+  // More than a layer has. It bounds a program whose sizes never repeat.
+  constexpr int64_t kMaxSpare = 16;
+  size_t bytes = at::detail::computeStorageNbytesContiguous(
+      sizes, c10::elementSize(dtype));
+  if (bytes < kLarge)
+    return at::detail::empty_cpu(sizes, dtype);
+  std::vector<c10::Storage> &large = frame.large;
+  auto found = std::ranges::find_if(large, [&](const c10::Storage &own) {
+    return own.unique() && own.nbytes() == bytes;
+  });
+  if (found == large.end()) {
+    if (std::ranges::count_if(large, &c10::Storage::unique) >= kMaxSpare)
+      large.erase(std::ranges::find_if(large, &c10::Storage::unique));
+    at::Tensor fresh = at::detail::empty_cpu(sizes, dtype);
+    large.push_back(fresh.storage());
+    return fresh;
+  }
+  at::Tensor reused = at::detail::empty_cpu({0}, dtype);
+  reused.unsafeGetTensorImpl()->set_storage_keep_dtype(*found);
+  reused.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  return reused;
+}
+
 Action decodeAlloc(const Encoded &encoded) {
   const schema::AllocT &own = *encoded.action.AsAlloc();
   const std::vector<int64_t> &shape = own.type->shape;
@@ -64,7 +92,7 @@ Action decodeAlloc(const Encoded &encoded) {
       if (size < 0)
         size = frame[*next++].toInt();
     c10::Device actual = frame.context.place(device);
-    return actual.is_cpu() ? at::Tensor(at::detail::empty_cpu(sizes, dtype))
+    return actual.is_cpu() ? allocateOnCPU(frame, sizes, dtype)
                            : at::empty(sizes, at::dtype(dtype).device(actual));
   };
   uint32_t out = encoded.results.at(0);

@@ -16,7 +16,7 @@ Frame Function::enter(std::vector<c10::IValue> arguments,
                       RunContext context) const {
   TORCH_CHECK(arguments.size() == numArguments, "the program takes ",
               numArguments, " arguments, but got ", arguments.size());
-  Frame frame{std::move(arguments), {}, {}, context, {}};
+  Frame frame{std::move(arguments), {}, {}, context, {}, {}};
   frame.registers.resize(numRegisters);
   prologue.run(frame);
   return frame;

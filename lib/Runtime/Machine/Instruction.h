@@ -48,6 +48,8 @@ struct Frame {
   RunContext context;
   /// For each `buffer` of a `husk.alloc`, its tensor once it has one.
   std::vector<at::Tensor> buffers;
+  /// The memory of the other large results of kernels, in use or not.
+  std::vector<c10::Storage> large;
 };
 
 /// An instruction as it is run, with all its decoding done.

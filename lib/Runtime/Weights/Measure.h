@@ -71,6 +71,8 @@ struct MeasuredWeight {
   /// In f32, in i32 and in f32. The last two have an element for each column of
   /// `codes`: the input that it multiplies, and by what else.
   at::Tensor table, order, factors;
+  /// Bytes, for the CPU alone.
+  at::Tensor strengths;
 };
 
 std::variant<MeasuredWeight, Obstacle> measure(WeightTerms terms);
@@ -86,8 +88,8 @@ struct NoLayout : std::exception {
 /// the group, the order, the factors, and the planes in f32.
 void findGroups(WeightTerms &terms, MeasuredWeight &weight);
 
-/// Gives the columns that are all zeros the factor zero. Says whether the CPU
-/// may then round the inputs to integers.
+/// Gives the columns that are all zeros the factor zero, and sets the
+/// strengths. Says whether the CPU may then round the inputs to integers.
 bool allowRounding(MeasuredWeight &weight);
 
 /// Turns the codes from any numbers into bytes. Sets the coding and what

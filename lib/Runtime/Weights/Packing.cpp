@@ -216,7 +216,8 @@ at::Tensor pack(const MeasuredWeight &weight) {
   for (const auto &[vector, start] :
        {std::pair(packTables(weight), int64_t{0}),
         {weight.order, layout.getOrderStart()},
-        {weight.factors, layout.getFactorsStart(columns)}})
+        {weight.factors, layout.getFactorsStart(columns)},
+        {weight.strengths, layout.getStrengthsStart(columns)}})
     if (vector.defined() && vector.numel())
       std::memcpy(bytes + start, getData(vector), vector.nbytes());
 
