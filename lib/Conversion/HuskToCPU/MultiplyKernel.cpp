@@ -21,7 +21,8 @@ static constexpr int64_t kSweepBands = 4;
 namespace {
 
 /// A single row is limited by memory, so it decodes in registers as it reads.
-/// Several rows are limited by arithmetic. So a piece of a band is decoded
+/// So does a single tile, if the codes are integers.
+/// More rows are limited by arithmetic. So a piece of a band is decoded
 /// once, into the stage, and then multiplied by tiles of a few rows each.
 class MultiplyKernel {
 public:
@@ -51,14 +52,15 @@ private:
     Expr firstRun;
   };
 
-  void multiplyOneRow(Operand operand, Expr row);
+  void stream(Operand operand, int64_t rows, Expr allRows, Expr firstRow);
   void multiplySweep(Operand operand, Expr firstRow);
   void multiplyTile(Operand operand, const Piece &piece, Expr tileStart,
                     Expr firstRow);
   void addBlocks(Operand operand, Expr first, Expr last,
                  function_ref<TileBlock(Expr block)> locate);
   void clear(Expr runs);
-  void finish(Expr panel, Expr firstRow, Expr rows, Expr firstRun);
+  void finish(Expr panel, Expr firstRow, Expr rows, Expr firstRun,
+              int64_t stride);
   SmallVector<Strip> getBandStrips(Expr panel, Expr block) const;
   Expr applyEpilogue(Expr sum, Expr rowStart, Expr firstOutput, Expr valid);
 
@@ -92,14 +94,13 @@ SmallVector<Strip> MultiplyKernel::getBandStrips(Expr panel, Expr block) const {
   return strips;
 }
 
-/// Applies the epilogue to `rows` runs of the sums, a band apart, and stores
+/// Applies the epilogue to `rows` runs of the sums, `stride` apart, and stores
 /// them as outputs of `panel`.
-void MultiplyKernel::finish(Expr panel, Expr firstRow, Expr rows,
-                            Expr firstRun) {
+void MultiplyKernel::finish(Expr panel, Expr firstRow, Expr rows, Expr firstRun,
+                            int64_t stride) {
   Expr firstOutput = panel * kPanelRows, valid = numOutputs - firstOutput;
   b.loop(b.index(0), rows, 1, [&](Expr row) {
-    Expr sum =
-        b.load(sums, (firstRun + row * bandPanels) * kPanelRows, kPanelRows);
+    Expr sum = b.load(sums, (firstRun + row * stride) * kPanelRows, kPanelRows);
     Expr start = (firstRow + row) * numOutputs;
     if (!spec.isIntegerProduct())
       sum =
@@ -151,30 +152,37 @@ void MultiplyKernel::addBlocks(Operand operand, Expr first, Expr last,
   });
 }
 
-/// A core reads several streams faster than one. So this cuts the range into
-/// parts, and walks them all at once.
-void MultiplyKernel::multiplyOneRow(Operand operand, Expr row) {
+/// Multiplies `allRows` rows of one tile, `rows` at a time. The last of those
+/// may overlap the ones before. A core reads several streams faster than one.
+/// So this cuts the range into parts, and walks them all at once.
+void MultiplyKernel::stream(Operand operand, int64_t rows, Expr allRows,
+                            Expr firstRow) {
   Expr zero = b.index(0), length = (end - begin).ceilDiv(kStreams);
-  Expr tileStart = scratch.getTileStart(row);
+  Expr tileStart = scratch.getTileStart(firstRow);
   // Only floats serve a row that has others beside it.
   Scratch::Tile tile = operand == Operand::Floats
                            ? scratch.getTile(tileStart)
-                           : Scratch::Tile{zero, b.index(1)};
+                           : Scratch::Tile{zero, allRows};
   b.loop(begin, begin + length, 1, [&](Expr first) {
     // A part that has run out repeats the last panel.
     auto getPanel = [&](Expr part) {
       return (first + part * length).min(end + -1);
     };
-    clear(b.index(kStreams));
-    addBlocks(operand, zero, blocks.count, [&](Expr block) {
-      TileBlock at{operand, 1,   tile.getRecord(block, row - tileStart), {}, {},
-                   {},      zero};
-      for (int64_t part = 0; part < kStreams; ++part)
-        at.strips.append(decoder.getStrips(getPanel(b.index(part)), block));
-      return at;
+    b.loop(zero, allRows, rows, [&](Expr done) {
+      Expr row = firstRow + done.min(allRows + -rows);
+      clear(b.index(kStreams * rows));
+      addBlocks(operand, zero, blocks.count, [&](Expr block) {
+        TileBlock at{operand, rows, tile.getRecord(block, row - tileStart),
+                     {},      {},   {},
+                     zero};
+        for (int64_t part = 0; part < kStreams; ++part)
+          at.strips.append(decoder.getStrips(getPanel(b.index(part)), block));
+        return at;
+      });
+      b.loop(zero, b.index(kStreams), 1, [&](Expr part) {
+        finish(getPanel(part), row, b.index(rows), part, kStreams);
+      });
     });
-    b.loop(zero, b.index(kStreams), 1,
-           [&](Expr part) { finish(getPanel(part), row, b.index(1), part); });
   });
 }
 
@@ -238,7 +246,7 @@ void MultiplyKernel::multiplySweep(Operand operand, Expr firstRow) {
     });
     forBands([&](Expr panel, Expr firstRun) {
       b.loop(panel, (panel + bandPanels).min(end), 1, [&](Expr own) {
-        finish(own, firstRow, rows, firstRun + own - panel);
+        finish(own, firstRow, rows, firstRun + own - panel, bandPanels);
       });
     });
   });
@@ -249,18 +257,25 @@ void MultiplyKernel::generate() {
   if (Operand operand = spec.getOperand(/*isSingleRow=*/true);
       operand != Operand::Floats)
     b.when((zero < numRows) & (numRows < b.index(2)),
-           [&] { multiplyOneRow(operand, zero); });
-  b.when(one < numRows, [&] {
-    b.loop(zero, numRows, kSweepRows, [&](Expr firstRow) {
-      multiplySweep(spec.getOperand(/*isSingleRow=*/false), firstRow);
-    });
+           [&] { stream(operand, 1, one, zero); });
+  Operand tiled = spec.getOperand(/*isSingleRow=*/false);
+  bool isPlain = tiled != Operand::Floats &&
+                 spec.layout.coding == Coding::Integer && !spec.layout.book;
+  int64_t streamed = isPlain ? spec.getTileRows() : 1;
+  for (int64_t rows = 2; rows <= streamed; rows *= 2)
+    b.when((b.index(rows - 1) < numRows) &
+               (numRows < std::min(2 * rows, streamed + 1)),
+           [&] { stream(tiled, rows, numRows, zero); });
+  b.when(b.index(streamed) < numRows, [&] {
+    b.loop(zero, numRows, kSweepRows,
+           [&](Expr firstRow) { multiplySweep(tiled, firstRow); });
   });
   if (spec.isIntegerProduct())
     return;
   b.loop(zero, numRows, 1, [&](Expr row) {
     Expr needsFloats = b.load(scratch.buffer, scratch.getNeedsFloats(row));
     b.when(needsFloats.like(0.0) < needsFloats,
-           [&] { multiplyOneRow(Operand::Floats, row); });
+           [&] { stream(Operand::Floats, 1, one, row); });
   });
 }
 

@@ -160,7 +160,8 @@ Expr PrepareKernel::isFaint(Expr floats, Expr largest, Expr block) {
   // keeps the error below 7e-5.
   constexpr double kWhole = 1 << 20;
   double least = width * std::pow(1.5 / getMaxSpread(), 2);
-  Expr ratios = floats * b.splat(invert(largest, std::sqrt(kWhole)), width);
+  Expr ratios = floats * b.splat(invert(largest, getLimit()), width);
+  ratios = ratios * ratios.like(std::sqrt(kWhole) / getLimit());
   Expr squares =
       ratios * ratios * decoder.loadStrengths(first, width, end - first);
   return b.emit<vector::ReductionOp>(Kind::ADD, b.round(squares)) <
@@ -179,10 +180,15 @@ Exprs PrepareKernel::roundBlock(Expr row, Expr block, Expr record) {
                  floats);
   };
   Expr floats = loadBlock(row, block), largest = findLargest(floats);
+  auto judge = [&] {
+    return Exprs{word(0) <
+                 vote(floats, largest * largest.like(1 / getMaxSpread()))};
+  };
   Expr isSpread =
-      word(0) < vote(floats, largest * largest.like(1 / getMaxSpread()));
-  if (spec.weighsInput)
-    isSpread = isSpread & isFaint(floats, largest, block);
+      spec.weighsInput
+          ? b.branch(isFaint(floats, largest, block), judge,
+                     [&] { return Exprs{b.constant(b.getI1Type(), 0)}; })[0]
+          : judge()[0];
   Expr rest =
       roundPass(0, floats, largest, b.select(isSpread, word(1), word(2)));
   b.branch(
