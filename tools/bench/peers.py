@@ -54,7 +54,7 @@ def race(runners: dict[str, Any], lengths: tuple[int, ...], rounds: int) -> Time
     return {n: {key: statistics.median(t) for key, t in own.items()} for n, own in samples.items()}
 
 
-def _measure_errors(runners: dict[str, Any], path: Path) -> dict[str, float]:
+def measure_errors(runners: dict[str, Any], path: Path) -> dict[str, float]:
     """Of the logits after a prompt, in norm, against eager in float32."""
     tokens, errors = _draw_tokens(_JUDGED), {}
     expected = husk.from_pretrained(path)(torch.tensor([tokens]), logits_to_keep=1).logits[0, -1]
@@ -94,7 +94,7 @@ def compare(
             else compile_file(path, name, context, options)
             for name in names
         }
-        errors = _measure_errors(runners, path)
+        errors = measure_errors(runners, path)
         report(title, times := race(runners, lengths, rounds=3), errors)
         return times, path.stat().st_size
 
