@@ -214,7 +214,7 @@ def measure_formats(shape: tuple[int, int], options: Mapping[str, Any]) -> None:
     }
     results = race(f"Narrow formats, {title}", contestants, 9)
     for name in ("NF4", "NF4, float32"):
-        compare(results, f"time of {name} over int4", name, "int4", most=1.25)
+        compare(results, f"time of {name} over int4", name, "int4", most=1.2)
     for name, base in (("gptq_int4", "int4"), ("awq_int4", "int4"), ("ternary", "int2")):
         compare(results, f"time of {name} over {base}", name, base, most=1.1)
 
@@ -232,6 +232,7 @@ def measure_formats(shape: tuple[int, int], options: Mapping[str, Any]) -> None:
     compare(results, "int8's share of the read bandwidth", READING, "int8", least=0.85)
     compare(results, "int8's speed over Inductor", "int8 under Inductor", "int8", least=1)
     compare(results, "time of int8_function over int8", "int8_function", "int8", most=1.1)
+    compare(results, "time of float8 over int8", "float8", "int8", most=1.2)
 
 
 def run(options: Mapping[str, Any]) -> None:

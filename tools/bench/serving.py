@@ -1,4 +1,4 @@
-"""Several sequences at once, the wait for `husk generate`, and long prompts under `husk.jit`."""
+"""Several sequences, the wait for `husk generate`, an int8 cache, and prompts under `husk.jit`."""
 
 import functools
 import itertools
@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 import husk
 from bench.models import DEFAULT_MODEL, quantize_int4, seeded_llama
 from bench.processes import run_apart
 from bench.shapes import describe_1b, write_gguf
 from bench.timing import print_goal, side_by_side, time_once
+from environment import ROOT
 
-_SEQUENCES, _STEPS = 8, 24
+_SEQUENCES, _STEPS, _JUDGED = 8, 24, 1024
 
 
 def _decode(program: Any, numbers: list[int]) -> tuple[torch.Tensor, float]:
@@ -70,6 +72,21 @@ def _measure_start(path: Path) -> None:
     print_goal(f"over importing torch ({importing:.2f} s)", first / importing, most=1.5)
 
 
+def _measure_cache(path: Path, flags: list[str]) -> None:
+    """Beside the file at `path`, whose cache is in floats."""
+    small = path.with_stem("int8")
+    run_apart("-m", "husk", "compile", DEFAULT_MODEL, "-o", small, *flags, "--cache-format=int8")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    ids = tokenizer((ROOT / "LICENSE").read_text(), return_tensors="pt").input_ids[:, :_JUDGED]
+    exact, own = (torch.cat([*map(husk.load(file), ids.split(1, 1))]) for file in (path, small))
+    errors = (own - exact).norm(dim=1) / exact.norm(dim=1)
+    same = (own.argmax(1) == exact.argmax(1)).float().mean()
+    print(f"\nAn int8 cache: a median error of {errors.median():.1e}, {same:.1%} the same token")
+    for name, logits in ("float", exact), ("int8", own):
+        loss = torch.nn.functional.cross_entropy(logits[:-1], ids[0, 1:])
+        print(f"  perplexity with {name}: {loss.exp():.3f}")
+
+
 def _measure_prompts(options: dict[str, Any]) -> None:
     quantize_int4(model := seeded_llama())
     forward = functools.partial(husk.jit(model.forward, options=options), logits_to_keep=1)
@@ -89,4 +106,5 @@ def run(options: dict[str, Any]) -> None:
         _measure_batch(DEFAULT_MODEL, DEFAULT_MODEL, path, small)
         run_apart("-m", "husk", "compile", DEFAULT_MODEL, "-o", path, *small)
         _measure_start(path)
+        _measure_cache(path, small)
     _measure_prompts(options)
