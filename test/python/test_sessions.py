@@ -133,6 +133,7 @@ def test_a_batch_reads_its_cache_in_place(compile_model):
     _, loaded = compile_model("llama", "--context=64", "--batch=4", "--cache-format=int8")
     cached = [own.type for own in loaded._manifest.zeros if own.type.shape[-1] == 16]
     assert [own.dtype.name for own in cached] == ["I8"] * 4
+    assert loaded._manifest.entries[0].outputs[0].type.shape[0] == -1
     with torch.profiler.profile(record_shapes=True) as profile:
         loaded(IDS[:, :9])
         loaded(IDS[:, :1])

@@ -46,7 +46,7 @@ BlockProduct::decodeTerms(Operand operand, const Strip &strip, bool isStaged) {
   Terms terms;
   // Words in the stage have room for the base.
   if (layout.coding == Coding::Integer &&
-      !(isStaged && operand == Operand::Words))
+      (!isStaged || operand != Operand::Words))
     terms[Base] = decoder.loadBase(strip);
   if (spec.isIntegerProduct())
     return terms;

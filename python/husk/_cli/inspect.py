@@ -96,7 +96,7 @@ def _spell(fields: dict[str, Any]) -> list[str]:
     ]
     for entry in fields["entries"]:
         inputs, outputs = (", ".join(map(_spell_tensor, entry[k])) for k in ("inputs", "outputs"))
-        lines.append(f"  {entry['name']}({inputs}) -> {outputs}")
+        lines.append(f"  {entry['name']}({inputs}) -> {outputs or 'nothing'}")
     if fields["state"]:
         zeroed = fields["zeroed_state_bytes"] / 1e6
         lines.append(f"  State: {len(fields['state'])} tensors; {zeroed:.1f} MB start as zeros")

@@ -205,9 +205,10 @@ def find_pieces(
         variants.append(Variant(trace, builds, inputs, fixed if trace.specialized else shapes))
         return True
 
+    if rows > 1:  # The first gives the sizes of the outputs.
+        add(min(_GENERAL, rows), 1)
     add(1, min(_GENERAL, longest))
     add(1, 1)
-    add(min(_GENERAL, rows), 1)
     add(rows, 1)
     any(add(1, length) for length in _PIECES if length <= longest)
     return iter(variants)

@@ -243,7 +243,9 @@ struct RouteProductsPass final
         continue;
       std::optional<ChosenProduct> product =
           ChosenProduct::match(op, false, gathers);
-      if (product || (product = ChosenProduct::match(op, true, gathers)))
+      if (!product)
+        product = ChosenProduct::match(op, true, gathers);
+      if (product)
         products.push_back(*product);
     }
     for (const ChosenProduct &product : products) {
