@@ -53,12 +53,18 @@ def quantize(source: Path, path: Path, threads: int, kind: str = "Q4_0") -> None
         raise RuntimeError("llama.cpp failed to quantize")
 
 
+def _load(api: Any, path: Path, settings: Any) -> Any:
+    if not (model := api.llama_model_load_from_file(bytes(path), settings)):
+        raise RuntimeError(f"{api.__name__} failed to load {path.name}")
+    return model
+
+
 class Llama:
     """With llama.cpp's default settings."""
 
     def __init__(self, path: Path, context: int, threads: int) -> None:
         api = self._api = _start()
-        model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        model = _load(api, path, api.llama_model_default_params())
         settings = api.llama_context_default_params()
         settings.n_ctx, settings.n_threads, settings.n_threads_batch = context, threads, threads
         self._context = api.llama_init_from_model(model, settings)
@@ -96,7 +102,7 @@ class Fork(Llama):
         loading, settings = api.llama_model_default_params(), api.llama_context_default_params()
         loading.repack_tensors, loading.use_mmap = True, False
         settings.n_ctx, settings.n_threads, settings.n_threads_batch = context, threads, threads
-        model = api.llama_model_load_from_file(bytes(path), loading)
+        model = _load(api, path, loading)
         self._context, self._length = api.llama_init_from_model(model, settings), 0
 
     def reset(self) -> None:

@@ -41,7 +41,12 @@ _SEEDED: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 256,
         "norm_topk_prob": True,
     },
-    "olmoe": {"num_experts": 2, "num_experts_per_tok": 2},
+    "olmoe": {
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+        "num_key_value_heads": 4,
+        "eos_token_id": 2,
+    },
 }
 _ODD = [
     "  two  spaces\n\n\ttab ",
@@ -78,7 +83,7 @@ def write_seeded(kind: str, folder: Path, real: Path) -> Path:
     else:
         transformers.AutoTokenizer.from_pretrained(real).save_pretrained(folder)
     count = 1024 if has_pieces else 49152
-    config = transformers.AutoConfig.for_model(kind, vocab_size=count, **_SIZES, **_SEEDED[kind])
+    config = transformers.AutoConfig.for_model(kind, vocab_size=count, **_SIZES | _SEEDED[kind])
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():
