@@ -69,7 +69,12 @@ at::Tensor Source::request(int64_t begin, c10::IntArrayRef shape,
                     : nullptr;
   if (start && c10::multiply_integers(shape) &&
       reinterpret_cast<uintptr_t>(start) % c10::elementSize(dtype) == 0)
-    return at::from_blob(start, shape, [owner = contents](void *) {}, dtype);
+    // With a closure for a deleter it would pass for another library's memory.
+    return at::for_blob(start, shape)
+        .options(dtype)
+        .context(new at::Tensor(contents),
+                 [](void *owner) { delete static_cast<at::Tensor *>(owner); })
+        .make_tensor();
 
   at::Tensor tensor = at::detail::empty_cpu(shape, dtype);
   auto *target = static_cast<char *>(tensor.mutable_data_ptr());

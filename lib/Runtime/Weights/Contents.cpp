@@ -7,7 +7,6 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <c10/util/hash.h>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -52,20 +51,14 @@ size_t hashWithOperators(const at::Tensor &bytes) {
   return sum.item<int64_t>();
 }
 
-size_t hashContents(c10::ArrayRef<at::Tensor> sources) {
+size_t hashContents(const at::Tensor &source) {
   auto plain = belowAutograd();
-  size_t hash = 0;
-  for (const at::Tensor &source : sources) {
-    at::Tensor span = getSpan(source);
-    if (span.is_cpu()) {
-      hash = XXH3_64bits_withSeed(span.const_data_ptr(), span.nbytes(), hash);
-      continue;
-    }
-    span._set_conj(false);
-    span._set_neg(false);
-    hash = c10::hash_combine(hash, hashWithOperators(span.view(at::kByte)));
-  }
-  return hash;
+  at::Tensor span = getSpan(source);
+  if (span.is_cpu())
+    return XXH3_64bits(span.const_data_ptr(), span.nbytes());
+  span._set_conj(false);
+  span._set_neg(false);
+  return hashWithOperators(span.view(at::kByte));
 }
 
 } // namespace husk::runtime

@@ -11,8 +11,8 @@ namespace husk::runtime {
 /// `source` on `device`, with the same strides.
 at::Tensor moveTo(const at::Tensor &source, c10::Device device);
 
-/// A hash of the bytes that `sources` span, computed where they are.
-size_t hashContents(c10::ArrayRef<at::Tensor> sources);
+/// A hash of the bytes that `source` spans, computed where they are.
+size_t hashContents(const at::Tensor &source);
 
 /// What that does with the bytes on a GPU. It runs on any device.
 size_t hashWithOperators(const at::Tensor &bytes);

@@ -73,6 +73,15 @@ bool isInPrivateFileMapping(const void *data) {
   return false;
 }
 
+/// Whether PyTorch was given it with a closure that gives it back, which is how
+/// it takes the memory of an array, a buffer or a DLPack capsule.
+static bool isBorrowed(const c10::Storage &storage) {
+  static const c10::DeleterFnPtr callClosure =
+      c10::InefficientStdFunctionContext::makeDataPtr(nullptr, {}, c10::kCPU)
+          .get_deleter();
+  return storage.data_ptr().get_deleter() == callClosure;
+}
+
 bool isOutsideMemory(const c10::Storage &storage) {
   namespace cow = c10::impl::cow;
   Findings &findings = Findings::get();
@@ -86,7 +95,8 @@ bool isOutsideMemory(const c10::Storage &storage) {
   if (!isLent &&
       (cow::has_simple_data_ptr(impl) || cow::is_cow_data_ptr(impl.data_ptr())))
     return false;
-  bool isCheckpoint = isInPrivateFileMapping(storage.data());
+  bool isCheckpoint =
+      !isBorrowed(storage) && isInPrivateFileMapping(storage.data());
   findings.add(storage, isCheckpoint ? Trust::Checkpoint : Trust::None);
   return !isCheckpoint;
 }

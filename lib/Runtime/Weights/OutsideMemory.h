@@ -9,7 +9,8 @@
 namespace husk::runtime {
 
 /// Whether `storage` is shared with NumPy, another library or another process,
-/// and has not been frozen. A private mapping of a file is not.
+/// and has not been frozen. A checkpoint that was mapped privately for PyTorch
+/// alone is not.
 bool isOutsideMemory(const c10::Storage &storage);
 
 bool isInPrivateFileMapping(const void *data);

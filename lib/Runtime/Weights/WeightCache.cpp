@@ -21,20 +21,26 @@ static std::atomic<uint64_t> epoch;
 void invalidatePackedWeights() { ++epoch; }
 
 struct WeightCache::Slot {
-  /// Whether `sources` cannot have been written since they were stamped.
-  bool isUntouched(c10::ArrayRef<at::Tensor> sources) const {
-    return stampedIn == epoch &&
-           std::ranges::equal(stamps, sources, &StorageStamp::isCurrent);
-  }
   /// Drops the copy if `sources` differ from what it was made of. Being touched
   /// is not enough: some operators ask for a writable pointer only to read.
-  void compare(c10::ArrayRef<at::Tensor> sources) {
-    if (size_t now = hashContents(sources); now != contents) {
-      numChanges += contents.has_value();
+  /// Returns whether any was touched.
+  bool compare(c10::ArrayRef<at::Tensor> sources, uint64_t now) {
+    bool isNew = stamps.empty(), isTouched = false, hasChanged = false;
+    hashes.resize(sources.size());
+    for (size_t position = 0; position < sources.size(); ++position) {
+      if (!isNew && stampedIn == now &&
+          stamps[position].isCurrent(sources[position]))
+        continue;
+      size_t hash = hashContents(sources[position]);
+      hasChanged |= std::exchange(hashes[position], hash) != hash;
+      isTouched = true;
+    }
+    if (hasChanged) {
+      numChanges += !isNew;
       numUses = 0;
-      contents = now;
       weight.reset();
     }
+    return isTouched;
   }
   void warnIfSlow(c10::ArrayRef<at::Tensor> sources) {
     constexpr size_t kSlowBytes = 1 << 20;
@@ -43,8 +49,7 @@ struct WeightCache::Slot {
           sources[position].nbytes() >= kSlowBytes &&
           !std::exchange(hasWarned, true))
         warn("a weight is in memory that others can write, so each call "
-             "compares "
-             "it; copy it, or call husk.freeze(model)");
+             "compares it; copy it, or call husk.freeze(model)");
   }
   bool isExpired() const {
     return std::ranges::any_of(storages,
@@ -59,7 +64,8 @@ struct WeightCache::Slot {
   std::vector<StorageStamp> stamps;
   uint64_t stampedIn = 0;
   bool hasWarned = false;
-  std::optional<size_t> contents;
+  /// Of each source, so that a small one in doubt costs little.
+  std::vector<size_t> hashes;
   /// The changes since the last rest, and the uses since the last change.
   int64_t numChanges = 0, numUses = 0;
   std::shared_ptr<const PackedWeight> weight;
@@ -163,9 +169,7 @@ WeightCache::get(int64_t site, int64_t recipe,
   std::shared_ptr<Slot> slot = findSlot(site, recipe, sources);
   std::scoped_lock lock(slot->mutex);
   uint64_t now = epoch;
-  bool needsStamps = !slot->contents || !slot->isUntouched(sources);
-  if (needsStamps)
-    slot->compare(sources);
+  bool needsStamps = slot->compare(sources, now);
   if (slot->numUses++ >= kRestingUses)
     slot->numChanges = 0;
   if (!slot->weight && slot->numChanges < kMaxChanges) {
