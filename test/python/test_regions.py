@@ -1,6 +1,7 @@
 """A function that runs in Python keeps the kernels beneath it."""
 
 import gc
+import inspect
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -142,3 +143,15 @@ def test_a_compiled_module_is_the_module():
         for call in (fast, fast, layer):
             assert_close(call(x), plain + 11)
         assert_close(fast.forward(x), plain)
+
+
+def test_a_method_of_a_compiled_module_calls_the_compiled_one():
+    model, ids = tiny_llama(), torch.tensor([[3, 9, 4]])
+    fast, settings = husk.jit(model), {"max_new_tokens": 4, "do_sample": False}
+    expected, plain = count_products(lambda: model.generate(ids, **settings))
+    fast.generate(ids, **settings), fast.generate(ids, **settings)
+    tokens, left = count_products(lambda: fast.generate(ids, **settings))
+    assert torch.equal(tokens, expected)
+    assert left == 0 < plain
+    assert count_products(lambda: model.generate(ids, **settings))[1] == plain
+    assert inspect.signature(fast.generate) == inspect.signature(model.generate)

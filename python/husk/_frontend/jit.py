@@ -14,6 +14,7 @@ from husk._base.objects import Opaque
 from husk._calling.compiled import Compiled
 from husk._calling.history import History
 from husk._calling.marks import Marks
+from husk._calling.regions import THREAD, Receiver
 from husk._calling.targets import list_arguments, make_target
 from husk._driver.options import Options
 from husk._trace.patches import TRACE_LOCK
@@ -51,6 +52,30 @@ class JitFunction(Opaque):
         return f"husk.jit({self.__wrapped__!r})"
 
 
+class _OwnCalls(Receiver):
+    """Compiles the calls that a method such as `generate` makes of its own module."""
+
+    def __init__(self, compiled: JitFunction) -> None:
+        self._compiled = compiled
+
+    def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        is_own = module is self._compiled.__wrapped__
+        return (self._compiled if is_own else module._call_impl)(*args, **kwargs)
+
+    def call_product(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    def wrap(self, method: types.MethodType) -> types.MethodType:
+        @functools.wraps(method.__func__)
+        def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if THREAD.receiver or TRACE_LOCK.is_mine:  # A compiled caller sees to them.
+                return method.__func__(module, *args, **kwargs)
+            with self.receiving(has_products=False):
+                return method.__func__(module, *args, **kwargs)
+
+        return types.MethodType(run, method.__self__)
+
+
 class JitModule(nn.Module):
     """What `husk.jit` makes of a module. It has no state and no hooks but that module's."""
 
@@ -79,7 +104,13 @@ class JitModule(nn.Module):
         return vars(self)["_jit"](*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["__wrapped__"], name)
+        module = vars(self)["__wrapped__"]
+        value = getattr(module, name)
+        if torch.compiler.is_dynamo_compiling() or TRACE_LOCK.is_mine:
+            return value
+        if type(value) is types.MethodType and value.__self__ is module:
+            return _OwnCalls(vars(self)["_jit"]).wrap(value)
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(vars(self)["__wrapped__"], name, value)
