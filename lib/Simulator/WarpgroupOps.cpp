@@ -1,5 +1,6 @@
 // `wgmma`: the matrix product of four warps, which reads shared memory by
-// itself. SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+// itself.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Decoder.h"
 

@@ -191,6 +191,8 @@ def _flatten(expected: Any, value: Any, name: str) -> Mapping[str, torch.Tensor]
     is_bare = type(value) in PLAIN and all(str(key).startswith(_MARKS) for key in vars(value))
     if is_bare and expected == {"tensor": name}:
         return {name: value}
+    if expected == {"tensor": name} and not isinstance(value, torch.Tensor):
+        raise HuskError(f"{name} must be a tensor, as in the example, not a {type(value).__name__}")
     if isinstance(value, dict) and type(expected) is dict and "wrapper" in expected:
         return {f"{name}.{key}": v for key, v in value.items() if type(v) in PLAIN}
     encoder = Encoder(is_signature=True)

@@ -69,6 +69,54 @@ def test_a_refused_call_leaves_a_session_as_it_was(name, compile_model):
     assert_follows(loaded(IDS[:1, 9:10]), model, IDS[:1, :10])
 
 
+def test_a_refused_cut_leaves_a_session_as_it_was(compile_model):
+    model, loaded = compile_model("qwen3_5_text", "--context=700")
+    loaded(IDS[:1, :9])
+    with torch.autocast("cpu"), pytest.raises(husk.HuskError, match="autocast"):
+        loaded.truncate(5)
+    assert_follows(loaded(IDS[:1, 9:10]), model, IDS[:1, :10])
+
+
+def compile_with_nan(name, folder, *flags):
+    """The token 2 gives keys and values that are NaN."""
+    model = create(name)
+    head = model.get_output_embeddings()
+    head.weight, model.config.tie_word_embeddings = torch.nn.Parameter(head.weight.clone()), False
+    model.get_input_embeddings().weight[2] = torch.nan
+    model.save_pretrained(folder)
+    assert (
+        main(["compile", str(folder), "-o", str(folder / "nan.husk"), "--context=40", *flags]) == 0
+    )
+    return husk.load(folder / "nan.husk")
+
+
+@pytest.mark.parametrize(("name", "form"), [("llama", "int8"), ("gemma3_text", "float")])
+def test_forgotten_tokens_leave_no_trace(name, form, tmp_path):
+    loaded = compile_with_nan(name, tmp_path, "--batch=2", f"--cache-format={form}")
+    spoilt = IDS[:1, :30].index_fill(1, torch.tensor(5), 2)
+    for kept, following in (0, IDS[:1, :1]), (0, IDS[:1, :3]), (3, IDS[:1, :1]):
+        session, clean = loaded.session(), loaded.session()
+        session(spoilt[:, :3])
+        assert session(spoilt[:, 3:]).isnan().all()
+        session.truncate(kept) if kept else session["clear"](torch.tensor([0]))
+        if kept:
+            clean(spoilt[:, :kept])
+        torch.testing.assert_close(session(following), clean(following))
+
+
+def test_an_encoder_decoder_needs_a_source_and_forgets_the_last(tmp_path):
+    loaded, start = compile_with_nan("t5", tmp_path), IDS[:1, :1]
+    with pytest.raises(husk.HuskError, match="call 'start' before 'append'"):
+        loaded["append"](start)
+    clean = loaded.session()
+    loaded["start"](IDS[:1, :9].index_fill(1, torch.tensor(5), 2))
+    assert loaded.copy()["append"](start).isnan().all()
+    loaded["append"](IDS[:1, :4])
+    for session in loaded, clean:
+        session["start"](IDS[:1, :3])
+    torch.testing.assert_close(loaded["append"](start), clean["append"](start))
+
+
 def test_sessions_run_in_threads_of_their_own(compile_model):
     _, loaded = compile_model("llama", "--context=700")
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import signal
 import subprocess
 import sys
 
@@ -102,6 +103,21 @@ def test_a_reply_shows_whole_characters_and_no_part_of_a_stop():
     assert reply.is_stopped
 
 
+def test_a_special_token_may_be_a_stop():
+    tokenizer = Tokenizer(describe_bytes(bos_token="<s>", eos_token="</s>"))
+    reply = Reply(tokenizer, ["</s>"])
+    for token in tokenizer.encode("a<s>b</s>c"):
+        reply.add(token)
+    assert (reply.text, reply.is_stopped) == ("ab", True)
+
+
+def test_a_stop_string_ends_at_the_token_that_completes_it():
+    tokenizer = Tokenizer(describe_bytes())
+    tokens = tokenizer.encode("aé! aé")
+    found = [n for n in range(1, len(tokens) + 1) if tokenizer.completes(tokens[:n], ["aé", "?"])]
+    assert found == [3, 8]
+
+
 def test_a_template_gets_what_transformers_gives_it():
     template = """{{ bos_token }}{% for m in messages %}
         {% if m.role == 'system' %}{% continue %}{% endif %}
@@ -137,6 +153,27 @@ def test_a_chat_reads_only_what_is_new(path, capsys, monkeypatch):
     whole = f"user w1 w2 assistant {first['text']} user w3 assistant"
     assert second["tokens"] == command(capsys, "generate", path, whole, "--raw", "-n", 4)["tokens"]
     assert "must have from 1 to 31" in said.err
+
+
+def test_a_typed_chat_outlives_ctrl_c_and_a_full_context(path, capsys, monkeypatch):
+    typed = io.StringIO("w1 w2\n" + "w4 " * 30 + "\n" + "w3 w5\n" * 4)
+    typed.isatty, add, added = lambda: True, Reply.add, []
+
+    def interrupt_the_second(reply, token):
+        add(reply, token), added.append(token)
+        if len(added) == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(sys, "stdin", typed)
+    monkeypatch.setattr(Reply, "add", interrupt_the_second)
+    assert main(["chat", str(path), "-n", "4", "--json", "--stop=--"]) == 0
+    said = capsys.readouterr()
+    first, second, *others = map(json.loads, said.out.splitlines())
+    assert (first["stop"], len(first["tokens"]), len(others)) == ("interrupt", 2, 3)
+    assert "as it was" in said.err
+    assert "the model forgets" in said.err
+    whole = f"user w1 w2 assistant {first['text']} user w3 w5 assistant"
+    assert second["tokens"] == command(capsys, "generate", path, whole, "--raw", "-n", 4)["tokens"]
 
 
 def test_the_command_imports_no_large_library(path):

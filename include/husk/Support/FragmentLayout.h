@@ -1,6 +1,7 @@
 // The byte order of a weight that is packed for a GPU: the contract between the
 // CUDA generator and the runtime. This header depends on neither MLIR nor
-// torch. SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+// torch.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #ifndef HUSK_SUPPORT_FRAGMENTLAYOUT_H
 #define HUSK_SUPPORT_FRAGMENTLAYOUT_H

@@ -1,5 +1,6 @@
 // Elementary functions of f32, to about the last bit, and small formats, for
-// any target. SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+// any target.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #include "Common/Functions.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"

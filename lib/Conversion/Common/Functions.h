@@ -1,5 +1,6 @@
 // Elementary functions of f32, to about the last bit, and small formats, for
-// any target. SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+// any target.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #ifndef HUSK_LIB_CONVERSION_COMMON_FUNCTIONS_H
 #define HUSK_LIB_CONVERSION_COMMON_FUNCTIONS_H

@@ -1,5 +1,6 @@
 // What kernels for CUDA are written with: pointers, and the warp's
-// instructions. SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+// instructions.
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
 #ifndef HUSK_LIB_CONVERSION_HUSKTOCUDA_DEVICEBUILDER_H
 #define HUSK_LIB_CONVERSION_HUSKTOCUDA_DEVICEBUILDER_H

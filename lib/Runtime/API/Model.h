@@ -23,6 +23,8 @@ struct Model {
   int64_t sequences = 0;
   /// The slot with their lengths, if lowering one forgets the last tokens.
   std::optional<size_t> lengths;
+  /// The slots with sequences in their first dimension and tokens in the third.
+  std::vector<size_t> histories;
 };
 
 } // namespace husk::runtime

@@ -18,6 +18,8 @@ Model::Model(ProgramFile file, const schema::ManifestT &manifest)
       sequences = std::clamp<int64_t>(manifest.sequences, 1, kMaxSequences);
   if (!manifest.lengths.empty())
     lengths = store.findSlot(manifest.lengths);
+  for (const std::string &name : manifest.histories)
+    histories.push_back(store.findSlot(name));
 }
 
 static c10::Device checkGPU(c10::Device device) {

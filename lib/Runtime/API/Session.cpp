@@ -41,6 +41,7 @@ struct Session::Impl {
   NamedTensors appendInPieces(const Call &call, Inputs inputs, int64_t number);
   NamedTensors appendAtOnce(const Call &call, const Inputs &inputs,
                             c10::IntArrayRef numbers);
+  void erase(int64_t length, int64_t number);
   void truncate(int64_t length, int64_t number, Driver *driver);
 
   std::shared_ptr<Model> model;
@@ -48,6 +49,8 @@ struct Session::Impl {
   /// Null before the first call, which may be what decides the device.
   std::shared_ptr<State> state;
   std::vector<Sequence> sequences;
+  /// Whether an entry point has restarted the state since it was new.
+  bool hasRestarted = false;
 };
 
 void Session::Impl::start(const Slots *source) {
@@ -116,6 +119,11 @@ NamedTensors Session::Impl::append(const Call &call, const Inputs &inputs,
           "the context of ", context, " tokens has ", before.back(),
           " already, and no room for ", added,
           " more; reset the program, or compile it with a larger --context"));
+  // With one sequence, only an encoder-decoder has such an entry point.
+  if (auto source = std::ranges::find_if(model->entries, &Entry::restarts);
+      source != model->entries.end() && sequences.size() == 1 && !hasRestarted)
+    throw InputError(c10::str("there is no source yet; call '", source->name,
+                              "' before '", call.entry.name, "'"));
   if (added == 1)
     return appendAtOnce(call, inputs, numbers);
 
@@ -138,11 +146,21 @@ NamedTensors Session::Impl::append(const Call &call, const Inputs &inputs,
   return outputs;
 }
 
+/// Zeroes the keys and values past `length`. A mask alone would not hide one
+/// that is NaN.
+void Session::Impl::erase(int64_t length, int64_t number) {
+  for (size_t slot : model->histories)
+    state->slots[slot][number]
+        .slice(1, length, sequences[number].length)
+        .zero_();
+}
+
 void Session::Impl::truncate(int64_t length, int64_t number, Driver *driver) {
   Sequence &sequence = sequences[number];
   if (length == sequence.length)
     return;
   if (model->lengths) {
+    erase(length, number);
     state->slots[*model->lengths][number].fill_(sequence.length = length);
     return;
   }
@@ -155,12 +173,19 @@ void Session::Impl::truncate(int64_t length, int64_t number, Driver *driver) {
   Inputs inputs = {at::cat(sequence.pieces, -1).narrow(-1, 0, length)};
   c10::DeviceType device = inputs[0].device().type();
   const Graphs::Recorder none;
-  if (sequences.size() > 1) {
-    inputs.push_back(inputs[0].new_full({1}, number));
-    restarts->run({inputs.back()}, device, {*state, driver, none});
-  } else {
-    start();
+  if (sequences.size() == 1) {
+    // The old state stays until the new one is whole.
+    Impl fresh(model);
+    fresh.start();
+    fresh.appendInPieces({*appends, device, {*fresh.state, driver, none}},
+                         inputs, number);
+    state = std::move(fresh.state);
+    sequences = std::move(fresh.sequences);
+    return;
   }
+  inputs.push_back(inputs[0].new_full({1}, number));
+  restarts->run({inputs.back()}, device, {*state, driver, none});
+  erase(0, number);
   sequence = {};
   appendInPieces({*appends, device, {*state, driver, none}}, inputs, number);
 }
@@ -171,6 +196,7 @@ Session::Session(std::shared_ptr<Model> model)
 Session::Session(const Session &other) : Session(other.getModel()) {
   std::scoped_lock lock(other.impl->mutex);
   impl->sequences = other.impl->sequences;
+  impl->hasRestarted = other.impl->hasRestarted;
   if (other.impl->state)
     impl->start(&other.impl->state->slots);
 }
@@ -215,8 +241,11 @@ NamedTensors Session::run(const NamedTensors &inputs, const std::string &name,
   if (entry.context)
     return impl->append(call, arranged, numbers);
   NamedTensors outputs = entry.run(arranged, device, call.means);
-  for (int64_t number : numbers)
+  for (int64_t number : numbers) {
+    impl->erase(0, number);
     impl->sequences[number] = {};
+  }
+  impl->hasRestarted = true;
   return outputs;
 }
 
@@ -225,6 +254,7 @@ void Session::reset() {
   if (impl->model->store.hasState())
     impl->state.reset();
   std::ranges::fill(impl->sequences, Sequence());
+  impl->hasRestarted = false;
 }
 
 std::vector<int64_t> Session::getLengths() const {

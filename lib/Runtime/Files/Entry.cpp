@@ -84,7 +84,8 @@ void Input::check(const at::Tensor &tensor) const {
              : max == INT64_MAX ? c10::str("at least ", min)
                                 : c10::str("from ", min, " to ", max),
              ", not ", size,
-             label.empty() ? "; to let it vary, name it in dynamic_shapes"
+             label.empty() ? "; to let it vary, name it in dynamic_shapes, or "
+                             "for a decoder's rows use husk compile --batch"
                            : "");
   }
 }

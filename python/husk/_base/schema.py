@@ -641,3 +641,4 @@ class Manifest:
     packed: tuple[str, ...] = ()
     sequences: int = 0
     lengths: str = ""
+    histories: tuple[str, ...] = ()

@@ -36,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"husk: {error}; run: pip install 'torch-husk[models]'", file=sys.stderr)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (OSError, UnicodeEncodeError) as error:  # As from output that can't be written.
+        print(f"husk: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         return 130
     return 1

@@ -45,6 +45,10 @@ class History:
         self.data = make_zeros((*sizes, like.size(3)), torch.int8 if room.is_int8 else like.dtype)
         self.scales = make_zeros((*sizes, 1), torch.float32) if room.is_int8 else None
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.data] if self.scales is None else [self.data, self.scales]
+
     def write(self, new: Tensor, slots: Tensor, sequences: Tensor | None) -> None:
         parts = [(self.data, new)]
         if self.scales is not None:

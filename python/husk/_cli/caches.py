@@ -81,6 +81,10 @@ class Cache(abc.ABC):
         """Whether a smaller `length` is all that it takes to forget the last tokens."""
         return True
 
+    def list_histories(self) -> tuple[Tensor, ...]:
+        """The tensors with a place for each token, from which the runtime erases forgotten ones."""
+        return ()
+
     def append(self, model: Any, input_ids: Tensor, sequences: Tensor | None = None) -> Any:
         """The logits of the token that follows these and all earlier ones."""
         starts = self.length if sequences is None else self.length.index_select(0, sequences)
@@ -115,7 +119,7 @@ class TokenCache(Cache):
         last = step.positions[..., -1].expand(input_ids.size(0))
         mask = (torch.arange(self.room.context) <= last[:, None]).long()
         logits = model(
-            input_ids=self.tokens[sequences], attention_mask=mask, use_cache=False
+            input_ids=self.tokens[sequences] * mask, attention_mask=mask, use_cache=False
         ).logits
         return logits[torch.arange(input_ids.size(0)), last]
 
@@ -157,6 +161,20 @@ class OwnCache(Cache):
     @property
     def is_positional(self) -> bool:
         return self.kinds <= {StaticLayer} and not self.states
+
+    def list_histories(self) -> tuple[Tensor, ...]:
+        return self._list_held(moves=False)
+
+    def _list_held(self, moves: bool) -> tuple[Tensor, ...]:
+        """The keys and values of the layers in which tokens do or do not leave their positions."""
+        return tuple(
+            tensor
+            for layer in _list_parts(self.template).values()
+            if isinstance(layer, StaticLayer)
+            and isinstance(layer, (RingLayer, ShiftingLayer)) == moves
+            for history in layer.histories
+            for tensor in history.tensors
+        )
 
     def _probe(self, model: Any, cache: Any, **given: Any) -> Any:
         """The model's cache after one more token, if it has one."""
@@ -213,7 +231,7 @@ class OwnCache(Cache):
 
     def clear(self, sequences: Tensor) -> None:
         super().clear(sequences)
-        for state in self.states.values():
+        for state in *self.states.values(), *self._list_held(moves=True):
             state.index_fill_(0, sequences, 0)
 
     def _advance(self, model: Any, input_ids: Tensor, step: Step) -> Any:
@@ -280,7 +298,7 @@ class SourceCache(OwnCache):
         outputs = model(decoder_input_ids=ids, encoder_outputs=(encoded,), use_cache=True)
         parts = _list_parts(getattr(outputs, self.keyword))
         for path, state in self.states.items():
-            state[tuple(map(slice, parts[path].shape))] = parts[path]
+            state.zero_()[tuple(map(slice, parts[path].shape))] = parts[path]
         self.source_mask.copy_(torch.arange(self.encoded.size(1)) < encoded.size(1))
         self.length.zero_()
 

@@ -138,9 +138,8 @@ class Compilation:
         if plan.cache:
             with self._weights.eagerly(has_values=False):
                 cache = model.attention_cache = plan.cache(model)
-            tokens = Tokens(
-                room.context, room.sequences, cache.length if cache.is_positional else None
-            )
+            lengths = cache.length if cache.is_positional else None
+            tokens = Tokens(room.context, room.sequences, lengths, cache.list_histories())
         parsed = apply_target(target, Options.parse(options))
         with exporting(), warnings.catch_warnings():
             # A file that warns would refuse some calls, which no trial might happen to make.
@@ -189,4 +188,5 @@ class Compilation:
         if (lengths := difference.trial.lengths) and 0 < difference.index < len(lengths):
             message += f". It is right for {(right := lengths[difference.index - 1])} tokens"
             message += f", so try --context {right}"
+        message += ". It may compile without --batch" * (self._room.sequences > 1)
         return HuskError(message)

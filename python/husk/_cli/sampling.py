@@ -30,6 +30,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
         int,
     ),
     r"temperature|.*(_p|_penalty|_cutoff)|top_h": (float, int),
+    r"stop_strings": (str,),
 }
 
 
@@ -40,7 +41,8 @@ def check_settings(stored: dict[str, Any]) -> None:
         if kinds is None:
             continue
         for leaf in tree_leaves(value):
-            if leaf is not None and (type(leaf) not in kinds or not math.isfinite(leaf)):
+            is_finite = type(leaf) is not float or math.isfinite(leaf)
+            if leaf is not None and not (type(leaf) in kinds and is_finite):
                 raise HuskError(
                     f"the setting {name} needs a value of type {kinds[0].__name__}, not {leaf!r}"
                 )
@@ -83,6 +85,8 @@ def weigh(
     """The tokens that may be chosen, and their logits."""
     logits, name = logits.flatten().to("cpu", torch.float32, copy=True), "temperature"
     try:
+        if settings["temperature"] < 0:
+            raise ValueError(f"it can't be {settings['temperature']}")
         for name in _choose(PENALTIES, settings):
             PENALTIES[name](logits, settings[name], place)
         if not settings["temperature"]:
@@ -117,6 +121,8 @@ def make_sampler(
             return int(tokens)
         # A draw over the whole vocabulary gives a seed the tokens that it has in transformers.
         chances = torch.zeros(logits.numel()).index_put_((tokens,), kept.softmax(0))
+        if chances.isnan().any():
+            raise HuskError("no token can be chosen: the logits are NaN, or all are suppressed")
         return int(torch.multinomial(chances, 1, generator=generator))
 
     return sample

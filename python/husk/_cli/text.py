@@ -67,6 +67,14 @@ class Tokenizer:
     def decode(self, tokens: list[int], shows_special: bool = False) -> str:
         return str(self._own.decode(tokens, skip_special_tokens=not shows_special))
 
+    def completes(self, tokens: list[int], texts: list[str]) -> bool:
+        """Whether the last of `tokens` completes one of `texts`."""
+        if not texts:
+            return False
+        tail = tokens[-2 - max(len(text.encode()) for text in texts) :]
+        before, after = (self.decode(own, shows_special=True) for own in (tail[:-1], tail))
+        return any(after.count(text) > before.count(text) for text in texts)
+
 
 def _mend(text: str) -> str:
     """An argument that was not UTF-8 has lone surrogates."""
@@ -85,16 +93,22 @@ class Reply:
 
     def add(self, token: int) -> None:
         """A token's text depends on the one before, and a character may take several."""
+        decode = self._tokenizer.decode
         self.tokens.append(token)
-        if not self._tokenizer.decode(self.tokens[self._earlier :]).endswith("\ufffd"):
+        if not decode(self.tokens[self._earlier :]).endswith("\ufffd"):
             self.finish()
+        if self._stops and not decode([token]):  # A special token is not shown, but may be a stop.
+            self._cut(self.text + decode([token], shows_special=True))
 
     def finish(self) -> None:
         decode = self._tokenizer.decode
         known = len(decode(self.tokens[self._earlier : self._read]))
         if not self.is_stopped and (new := decode(self.tokens[self._earlier :])[known:]):
             self.text, self._earlier, self._read = self.text + new, self._read, len(self.tokens)
-        if places := [at for stop in self._stops if (at := self.text.find(stop, self._taken)) >= 0]:
+        self._cut(self.text)
+
+    def _cut(self, text: str) -> None:
+        if places := [at for stop in self._stops if (at := text.find(stop, self._taken)) >= 0]:
             self.text, self.is_stopped = self.text[: min(places)], True
 
     def take(self, is_last: bool = False) -> str:

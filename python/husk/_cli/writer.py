@@ -5,7 +5,7 @@ import dataclasses
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -67,38 +67,42 @@ class Writer:
         #: What a decoder has in its cache.
         self._cached: list[int] = []
 
-    def check(self, prompt: list[int]) -> None:
-        if not 0 < len(prompt) < self._about["context"]:
+    @property
+    def context(self) -> int:
+        return int(self._about["context"])
+
+    def check(self, prompt: list[int], name: str = "prompt") -> None:
+        if not 0 < len(prompt) < self.context:
             raise HuskError(
-                f"the prompt has {len(prompt)} tokens, and must have from 1 to "
-                f"{self._about['context'] - 1}; `husk compile --context` sets that limit"
+                f"the {name} has {len(prompt)} tokens, and must have from 1 to "
+                f"{self.context - 1}; `husk compile --context` sets that limit"
             )
 
-    def write(self, prompt: list[int]) -> Outcome:
+    def write(self, prompt: list[int], is_interrupted: Callable[[], bool] = bool) -> Outcome:
         """Prints the reply as it comes, and then the speed, unless the result is to be JSON."""
-        arguments, about, first = (
-            self._arguments,
-            self._about,
-            len(prompt) if self.is_decoder else 1,
-        )
+        arguments, about = self._arguments, self._about
+        first = len(prompt) if self.is_decoder else 1
         settings = choose_settings(about.get("generation", {}), arguments, first)
         sample = make_sampler(settings, self._generator, prompt, first, about["ends"])
         ends = settings.get("stop_strings") or []
         ends = [ends] if isinstance(ends, str) else ends
-        reply, reason, times = (
-            Reply(self.tokenizer, arguments.stop),
-            "context",
-            [time.perf_counter()],
-        )
+        # Python 3.11's argparse makes an empty list of `--stop=--`.
+        reply = Reply(self.tokenizer, [stop or "--" for stop in arguments.stop])
+        written, reason, times = list(prompt) * self.is_decoder, "context", [time.perf_counter()]
         kept = self._keep_prefix(prompt)
         for token in (self._continue if self.is_decoder else self._answer)(prompt, sample):
             times.append(time.perf_counter())
             reply.add(token)
             self._show(reply.take())
-            text = self.tokenizer.decode(reply.tokens, shows_special=True) if ends else ""
-            has_ended = token in about["ends"] or any(end in text for end in ends)
-            if has_ended or reply.is_stopped or len(reply.tokens) == settings["max_new_tokens"]:
-                reason = "stop" if reply.is_stopped else "end" if has_ended else "max_tokens"
+            written.append(token)
+            reasons = {
+                "stop": reply.is_stopped,
+                "end": token in about["ends"] or self.tokenizer.completes(written, ends),
+                "max_tokens": len(reply.tokens) == settings["max_new_tokens"],
+                "interrupt": is_interrupted(),
+            }
+            if any(reasons.values()):
+                reason = next(name for name, holds in reasons.items() if holds)
                 break
         reply.finish()
         self._show(reply.take(is_last=True) + "\n")
@@ -142,7 +146,7 @@ class Writer:
 
     def _continue(self, prompt: list[int], sample: Sampler) -> Iterator[int]:
         new = prompt[len(self._cached) :]
-        while len(self._cached) + len(new) < self._about["context"]:
+        while len(self._cached) + len(new) < self.context:
             logits = self._program(self._as_ids(new))
             self._cached += new
             new = [sample(self._cached, logits)]
@@ -152,7 +156,7 @@ class Writer:
         program, tokens = self._program, [self._about["start"] or 0]
         has_cache = "start" in program.entries
         encoded: Any = program["start" if has_cache else "encode"](self._as_ids(prompt))
-        while len(tokens) < self._about["context"]:
+        while len(tokens) < self.context:
             if has_cache:
                 logits = program["append"](self._as_ids(tokens[-1:]))
             else:

@@ -39,6 +39,8 @@ class Tokens:
     sequences: int = 1
     #: Their lengths, if lowering one is all that it takes to forget the last tokens.
     lengths: torch.Tensor | None = None
+    #: The tensors with sequences in their first dimension, and tokens in their third.
+    histories: tuple[torch.Tensor, ...] = ()
 
 
 @dataclasses.dataclass
@@ -84,6 +86,11 @@ def write_programs(
         packed=tuple(contents.packed),
         sequences=tokens.sequences,
         lengths="" if tokens.lengths is None else contents.add(tokens.lengths, "lengths"),
+        histories=tuple(
+            contents.add(own, "history")
+            for own in tokens.histories
+            if identify_storage(own) in changing
+        ),
     )
     native.ProgramFile.write(path, native.encode(manifest), contents.tensors)
 
