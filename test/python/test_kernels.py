@@ -202,3 +202,64 @@ def test_an_outlier_is_judged_by_the_weights_that_it_meets(outputs, weakness):
     assert any(name.startswith("weigh_") for name in program.assembly())
     for result in program(x), torch.cat([*map(program, x.split(1))]):
         assert max(map(error_in_norm, result, product(x.double()))) <= BOUNDS[torch.float32]
+
+
+def cancel(codes, x):
+    codes[:, 4], x[:, 3], x[:, 4] = codes[:, 3], 300, -300
+
+
+def centre(codes, x):
+    codes[:, 1::2] = 15 - codes[:, ::2]
+    x += 100
+
+
+def meet_a_small_weight(codes, x):
+    codes[:, 3], x[:, 3] = 8, 1e5
+
+
+def spoil_a_part(codes, x):
+    codes[32:48, :40], x[-1, :40] = 8, 1e3 + x[-1, :40] * 100
+    codes[:32], codes[48:] = 8, 8
+
+
+@pytest.mark.parametrize("rows", [1, 4, 133])
+@pytest.mark.parametrize("form", ["offset", "table"])
+@pytest.mark.parametrize("spoil", [cancel, centre, meet_a_small_weight, spoil_a_part])
+def test_a_result_that_is_small_beside_its_inputs(spoil, form, rows):
+    codes, x = torch.randint(16, (260, 576), dtype=torch.uint8), torch.randn(rows, 576)
+    scale, table = torch.rand(260, 1) + 0.5, torch.linspace(-1.5, 1.5, 16).sinh()
+    spoil(codes, x)
+    if spoil is not centre:
+        table[8] = 1e-3
+    middle = 7.5 if spoil is centre else 8
+
+    def decode():
+        return table[codes.long()] * scale if form == "table" else codes * scale + -middle * scale
+
+    program = husk.export(lambda x: x @ decode().T, (x,))
+    assert not program.report().unfused
+    assert error_in_norm(program(x), x.double() @ decode().double().T) < BOUNDS[torch.float32]
+
+
+@pytest.mark.parametrize("kept", [0.05, 1])
+def test_ordinary_inputs_stay_with_the_integers(kept):
+    codes = torch.randint(-127, 128, (512, 1024), dtype=torch.int8)
+    x = torch.randn(64, 1024) * torch.randn(64, 1024) * (torch.rand(64, 1024) < kept)
+    exact = (x.double() @ (codes * 0.1).double().T).view(-1, 16)
+    result = husk.export(lambda x: x @ (codes * 0.1).T, (x,))(x).view(-1, 16)
+    is_in_floats = (result - exact).norm(dim=1) < 1e-6 * exact.norm(dim=1)
+    assert is_in_floats.float().mean() < 0.01
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e38])
+@pytest.mark.parametrize("offset", [0, 1e-4])
+def test_one_row_of_any_size_meets_float8(size, offset):
+    codes = (torch.rand(40, 128) * 448).to(torch.float8_e4m3fn)
+    scale, x = (torch.rand(40, 1) + 1) * 1e-6, (torch.rand(1, 128) + 1) * size
+
+    def decode():
+        return codes.float() * scale + offset if offset else codes.float() * scale
+
+    program = husk.export(lambda x: x @ decode().T, (x,))
+    assert "e4m3" in program.report().fused[0].kernel
+    assert error_in_norm(program(x), x.double() @ decode().double().T) < 1e-6

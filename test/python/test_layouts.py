@@ -92,6 +92,9 @@ class Layout:
         planes = {n: p.to(TYPES[getattr(self, n)]) for n, p in planes.items() if getattr(self, n)}
         wide = {name: plane.double()[..., None] for name, plane in planes.items()}
         dense = (values - wide.get("zero", 0)) * wide["scale"] + wide.get("offset", 0)
+        # About the sum of the squares in a block.
+        most = dense.square().amax((1, 2, 3)) * 16 * min(group, 64) / 3
+        energies = most[:, None].expand(-1, 16).bfloat16().contiguous().view(torch.uint8)
         dense = dense.reshape(panels * 16, -1)[:OUTPUTS, :INPUTS]
 
         order, factors = torch.randperm(INPUTS).int(), torch.rand(INPUTS) + 0.5
@@ -104,7 +107,9 @@ class Layout:
             plane.transpose(1, 2).flatten().view(torch.uint8).view(panels, shape[2], -1)
             for plane in planes.values()
         ]
-        data = header + to_bytes(torch.cat([*parts, self.pack_codes(codes)], -1))
+        groups = torch.cat([*parts, self.pack_codes(codes)], -1)
+        energies = F.pad(energies, (0, 32 * (groups.shape[-1] % 64 == 0)))
+        data = header + to_bytes(torch.cat([groups.flatten(1), energies], 1))
         return torch.frombuffer(bytearray(data), dtype=torch.uint8), dense
 
 

@@ -8,7 +8,7 @@
 //
 //   weight = table book key... order factors strengths panel...
 //   key    = step first addend table           for each plane that has codes
-//   panel  = run...
+//   panel  = run... energies
 //   run    = coarse... group...
 //   coarse = scale[16] offset[16]              for each plane that has codes
 //   group  = scale[16] zero[16] offset[16] fields... block...
@@ -25,6 +25,10 @@
 // `strengths` has a byte for each column: the squares of its weights over the
 // mean of those in its block, in units of `1 / kMeanStrength`. That is the
 // least for any slab of `kSlabRows` rows, and 0 where it is not known.
+//
+// `energies` has `kClasses` bfloat16. Block `b` is of class `b % kClasses`, and
+// a class has the greatest sum of the squares of a block's weights. A kernel
+// learns from them how far rounded inputs can put the panel's outputs off.
 //
 // With a book, a step is 16 fields instead, one for each row.
 //
@@ -162,7 +166,7 @@ struct PackedLayout {
   /// With integer values of at most this magnitude, less an 8-bit zero point, a
   /// block's products with 16-bit activations sum in 32 bits.
   static constexpr int64_t kMaxValue = 768;
-  static constexpr int64_t kMeanStrength = 64, kSlabRows = 256;
+  static constexpr int64_t kMeanStrength = 64, kSlabRows = 256, kClasses = 16;
 
   int64_t bits = 8;
   int64_t group = 0;
@@ -290,9 +294,14 @@ struct PackedLayout {
   constexpr int64_t getGroupBytes(int64_t columns) const {
     return getCodesStart() + getBlocksPerGroup(columns) * getBlockBytes();
   }
+  /// They are padded to a cache line if the groups are whole ones.
+  constexpr int64_t getEnergiesBytes() const {
+    return getGroupBytes(1) % 64 ? 2 * kClasses : 64;
+  }
   constexpr int64_t getPanelBytes(int64_t columns) const {
     return getNumGroups(columns) * getGroupBytes(columns) +
-           getNumRuns(columns) * kPanelRows * getCoarseBytes();
+           getNumRuns(columns) * kPanelRows * getCoarseBytes() +
+           getEnergiesBytes();
   }
   /// What follows the last panel, since fields are loaded with their
   /// neighbours.

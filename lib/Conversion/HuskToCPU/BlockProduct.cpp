@@ -106,8 +106,15 @@ void BlockProduct::decode(Operand operand, ArrayRef<Strip> strips,
   }
 }
 
+bool BlockProduct::isScaledLate(const TileBlock &at) const {
+  return !at.staged && spec.getHeadroom() > 1 && layout.has(Scale) &&
+         !layout.has(Zero) && !layout.has(Offset);
+}
+
 Expr BlockProduct::loadWeights(const TileBlock &at, size_t strip, Expr step,
                                int64_t column) {
+  if (isScaledLate(at))
+    return decoder.loadValues(at.strips[strip], step, column);
   if (!at.staged)
     return decoder.load(at.operand, at.strips[strip], step, column);
   Expr position = getStagedPosition(at.operand, strip, step, column);
@@ -118,6 +125,9 @@ Expr BlockProduct::loadWeights(const TileBlock &at, size_t strip, Expr step,
 Expr BlockProduct::loadActivations(const TileBlock &at, int64_t row,
                                    int64_t digit, Expr step, int64_t column) {
   int64_t columnsPerWord = getColumnsPerLane(at.operand);
+  if (at.floats)
+    return b.splat(b.load(at.floats, step * kStepColumns + column), lanes)
+        .bitcast(b.getF32Type());
   bool isFloat = at.operand == Operand::Floats;
   Expr first = isFloat ? scratch.getFloats(at.record)
                        : scratch.getIntegers(at.record, at.pass);
@@ -167,7 +177,8 @@ Expr BlockProduct::multiplyAdd(Operand operand, Expr sum, Expr weights,
 
 /// Carries `initial`, a sum for each row and digit of `count` strips from
 /// `first` on, through the steps of a block. They stay a loop: unrolled, LLVM
-/// finishes one strip after the other and spills the activations.
+/// finishes one strip after the other and spills the activations. If `initial`
+/// has several such sets, the columns take turns with them.
 Exprs BlockProduct::sumProducts(const TileBlock &at, size_t first, size_t count,
                                 const Exprs &initial) {
   // Step by step, since a whole block of wide codes is more lines than a core
@@ -181,9 +192,10 @@ Exprs BlockProduct::sumProducts(const TileBlock &at, size_t first, size_t count,
     prefetch(b.index(-layout.getCodesStart()), layout.getCodesStart());
   auto addStep = [&](Expr step, Exprs parts) {
     prefetch(step * layout.getStepBytes(), layout.getStepBytes());
+    Expr *part = parts.end();
     for (int64_t column = 0; column < kStepColumns;
          column += getColumnsPerLane(at.operand)) {
-      Expr *part = parts.begin();
+      part = part == parts.end() ? parts.begin() : part;
       for (size_t strip : llvm::seq(first, first + count)) {
         Expr weights = loadWeights(at, strip, step, column);
         for (int64_t row = 0; row < at.rows; ++row)
@@ -200,17 +212,32 @@ Exprs BlockProduct::sumProducts(const TileBlock &at, size_t first, size_t count,
 }
 
 void BlockProduct::addFloats(const TileBlock &at) {
-  Exprs positions, parts;
+  // With fewer sums, each product would wait for the one before.
+  constexpr size_t kMinSums = 4;
+  Type f32 = b.getF32Type();
+  Exprs positions, totals;
   for (size_t strip = 0; strip < at.strips.size(); ++strip) {
     for (int64_t row = 0; row < at.rows; ++row) {
       positions.push_back(getSumPosition(at, strip, row));
-      parts.push_back(
-          b.load(sums, positions.back(), lanes).bitcast(b.getF32Type()));
+      totals.push_back(b.load(sums, positions.back(), lanes).bitcast(f32));
     }
   }
+  size_t count = totals.size();
+  Exprs parts = at.staged ? totals : Exprs();
+  parts.resize(llvm::alignTo(kMinSums, count), zeros(f32));
   parts = sumProducts(at, 0, at.strips.size(), parts);
-  for (auto [part, position] : llvm::zip(parts, positions))
-    b.store(part.bitcast(b.getI32Type()), sums, position);
+  for (size_t own = 0; own < count; ++own) {
+    Expr sum = parts[own];
+    for (size_t other = own + count; other < parts.size(); other += count)
+      sum = sum + parts[other];
+    if (!at.staged) {
+      Expr factor = sum.like(spec.getHeadroom());
+      if (isScaledLate(at))
+        factor = factor * decoder.loadPlane(at.strips[own], Scale);
+      sum = b.fma(sum, factor, totals[own]);
+    }
+    b.store(sum.bitcast(b.getI32Type()), sums, positions[own]);
+  }
 }
 
 /// The sum in 32-bit lanes of `parts`, which are those of each digit.

@@ -20,6 +20,8 @@ struct TileBlock {
   Expr staged;
   /// Where the first row's sums are. Each row has one for each row of `strips`.
   Expr sums;
+  /// If not null, this has the floats of the only row, in the record's place.
+  Expr floats = {};
 };
 
 /// Multiplies with one output to a lane. Within a block,
@@ -81,6 +83,7 @@ private:
   Expr joinDigits(llvm::ArrayRef<Expr> parts);
   Expr rescale(const TileBlock &at, const Terms &terms, int64_t row,
                Expr products, Expr sum);
+  bool isScaledLate(const TileBlock &at) const;
   void addFloats(const TileBlock &at);
   void addIntegers(const TileBlock &at);
 

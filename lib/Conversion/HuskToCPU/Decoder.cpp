@@ -6,6 +6,8 @@
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
+#include <numeric>
+
 using namespace mlir;
 using namespace husk;
 
@@ -47,7 +49,8 @@ Decoder::Decoder(KernelBuilder &b, const KernelSpec &spec, const Blocks &blocks,
       blocks.numGroups * layout.getCodesStart() +
       blocks.count * layout.getBlockBytes() +
       (layout.run ? blocks.numGroups.ceilDiv(layout.run) : b.index(1)) *
-          (kPanelRows * layout.getCoarseBytes());
+          (kPanelRows * layout.getCoarseBytes()) +
+      layout.getEnergiesBytes();
   if (firstPanel)
     panelsStart = panelsStart + firstPanel * panelBytes;
   Type f32 = b.getF32Type(), i32 = b.getI32Type();
@@ -136,6 +139,39 @@ Expr Decoder::loadStrengths(Expr first, int64_t count, Expr valid) {
   Expr floats = b.load(weight, strengthsStart + first, count, valid)
                     .convert(b.getF32Type());
   return floats * floats.like(1.0 / PackedLayout::kMeanStrength);
+}
+
+Expr Decoder::loadEnergies(Expr panel) {
+  Expr end = panelsStart + (panel + 1) * panelBytes;
+  return b.widen(b.load(weight, end + -layout.getEnergiesBytes(),
+                        2 * PackedLayout::kClasses),
+                 b.getBF16Type());
+}
+
+void Decoder::copyInputs(Expr input, Expr row, Expr block, Expr target,
+                         Expr start) {
+  // Whole registers where they divide a block: a wide load of what narrow
+  // stores have just written would stall.
+  int64_t width = layout.getBlockColumns(),
+          step =
+              std::gcd(width, std::max(unit.lanes, PackedLayout::kStepColumns));
+  Type i32 = b.getI32Type();
+  auto [first, end] = blocks.getColumns(block);
+  Expr rowStart = row * blocks.columns;
+  for (int64_t done = 0; done < width; done += step) {
+    Expr column = first + done, valid = end - column, values;
+    if (layout.hasOrder) {
+      values = b.gather(input, rowStart, loadOrder(column, step, valid));
+      values = b.select(b.mask(step, valid), values, values.like(0.0));
+    } else {
+      values = b.load(input, rowStart + column, step, valid);
+    }
+    values = activation.isInteger() ? values.convert(i32)
+                                    : b.widen(values, activation);
+    if (layout.hasFactors)
+      values = values * loadFactors(column, step, valid);
+    b.store(values.bitcast(i32), target, start + done);
+  }
 }
 
 void Decoder::storeStep(Expr floats, Expr output, Expr rowStart, Expr first,
@@ -319,7 +355,6 @@ Expr Decoder::loadFloat8(const Strip &strip, Expr step, int64_t column) {
   return b.widen(halves.shuffle(halves, llvm::to_vector(rows)), b.getF16Type());
 }
 
-/// The values of one column, before any plane.
 Expr Decoder::loadValues(const Strip &strip, Expr step, int64_t column) {
   if (layout.isFloat8())
     return loadFloat8(strip, step, column);

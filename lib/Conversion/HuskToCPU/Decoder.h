@@ -45,6 +45,8 @@ public:
   /// The weights of `step` from `column` on. As floats they are finished.
   /// Otherwise they are stored codes, or entries of the rounded table.
   Expr load(Operand operand, const Strip &strip, Expr step, int64_t column);
+  /// The floats of one column, before any plane.
+  Expr loadValues(const Strip &strip, Expr step, int64_t column);
   /// What makes integers of stored codes once they are multiplied by the
   /// spacing: the base, less an integer zero point.
   Expr loadBase(const Strip &strip);
@@ -53,25 +55,29 @@ public:
   /// What one unit of the rounded table is worth, or null.
   Expr getTableUnit() const { return tableUnit; }
 
-  /// The input columns that `count` stored columns from `first` on belong to,
-  /// and their factors. Both are zero from `valid` on.
-  Expr loadOrder(Expr first, int64_t count, Expr valid);
-  Expr loadFactors(Expr first, int64_t count, Expr valid);
-  /// The same for their strengths, as floats whose mean is 1.
+  /// Those of `count` stored columns from `first` on, as floats whose mean
+  /// is 1. They are zero from `valid` on.
   Expr loadStrengths(Expr first, int64_t count, Expr valid);
+  Expr loadEnergies(Expr panel);
+  /// Writes the floats that meet `block` in a row of `input`, or in their place
+  /// the i32 of integers, to the words of `target` from `start` on.
+  void copyInputs(Expr input, Expr row, Expr block, Expr target, Expr start);
   /// Writes `floats`, one for each stored column of a step, to the places of
   /// their input columns in a row of `output`, with their factors applied.
   void storeStep(Expr floats, Expr output, Expr rowStart, Expr first,
                  Expr valid);
 
 private:
+  /// The input columns that `count` stored columns from `first` on belong to,
+  /// and their factors. Both are zero from `valid` on.
+  Expr loadOrder(Expr first, int64_t count, Expr valid);
+  Expr loadFactors(Expr first, int64_t count, Expr valid);
   Expr loadCodes(const Strip &strip, Expr step, int64_t column);
   Expr loadFields(const Strip &strip, Expr start, int64_t bits);
   Expr loadFromBook(const Strip &strip, Expr step, int64_t column);
   Expr loadIntegers(const Strip &strip, Expr start, PlaneType type);
   Expr loadNumbers(const Strip &strip, Expr start, PlaneType type);
   Expr loadCodedPlane(const Strip &strip, Plane plane);
-  Expr loadValues(const Strip &strip, Expr step, int64_t column);
   Expr loadFloat8(const Strip &strip, Expr step, int64_t column);
   Expr loadFloats(const Strip &strip, Expr step, int64_t column);
 

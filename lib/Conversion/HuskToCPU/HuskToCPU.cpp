@@ -203,7 +203,7 @@ SymbolRefAttr Lowering::multiply(const WeightUse &use, Value rows, Value result,
   return launchGroups(
       b, getKernel("multiply_", generateMultiplyKernel, spec), ends, bands,
       grain, {rows, constant(outputs), constant(columns), constant(epilogue)},
-      {scratch, pack, bias}, result);
+      {scratch, pack, use.getInput(), bias}, result);
 }
 
 SymbolRefAttr Lowering::multiplyTransposed(const WeightUse &use, Value rows,

@@ -66,6 +66,16 @@ struct KernelSpec {
     return operand == Operand::Bytes && precision != Precision::Fast ? 2 : 1;
   }
 
+  /// Whether a single row, at least, is multiplied as rounded integers.
+  bool roundsInput() const {
+    return !isIntegerProduct() &&
+           getOperand(/*isSingleRow=*/true) != Operand::Floats;
+  }
+
+  /// What a single row of floats has been divided by. With it, the products of
+  /// a block of E4M3 can be summed before they are scaled, and never overflow.
+  double getHeadroom() const { return layout.coding == Coding::E4M3 ? 128 : 1; }
+
   bool hasOneDigit() const {
     Operand operand = getOperand(/*isSingleRow=*/true);
     return operand == Operand::Bytes && getDigits(operand) == 1;
@@ -103,7 +113,7 @@ struct Epilogue {
 };
 
 /// Adds the kernel
-/// `(first band, end band, M, N, K, epilogue, scratch, weight, bias,
+/// `(first band, end band, M, N, K, epilogue, scratch, weight, input, bias,
 /// output)`.
 void generateMultiplyKernel(mlir::ModuleOp module, llvm::StringRef name,
                             const KernelSpec &spec);

@@ -24,6 +24,9 @@ namespace {
 /// So does a single tile, if the codes are integers.
 /// More rows are limited by arithmetic. So a piece of a band is decoded
 /// once, into the stage, and then multiplied by tiles of a few rows each.
+///
+/// Where outputs come out too small beside the error that rounding brings, they
+/// are stored as NaN. In the end those are computed again, in floats.
 class MultiplyKernel {
 public:
   MultiplyKernel(KernelBuilder &b, const KernelSpec &spec,
@@ -40,6 +43,7 @@ public:
         decoder(b, spec, blocks, b.argument("weight"),
                 group.getFirstPanel(numOutputs)),
         sums(b.allocate(kSweepBands * kSweepRows * spec.getBandRows())),
+        doubts(b.allocate(kSweepRows)),
         product(b, spec, decoder, scratch, sums, kPieceWords) {}
 
   void generate();
@@ -52,17 +56,19 @@ private:
     Expr firstRun;
   };
 
-  void stream(Operand operand, int64_t rows, Expr allRows, Expr firstRow);
+  void stream(Operand operand, int64_t rows, Expr allRows);
   void multiplySweep(Operand operand, Expr firstRow);
   void multiplyTile(Operand operand, const Piece &piece, Expr tileStart,
                     Expr firstRow);
   void addBlocks(Operand operand, Expr first, Expr last,
                  function_ref<TileBlock(Expr block)> locate);
   void clear(Expr runs);
-  void finish(Expr panel, Expr firstRow, Expr rows, Expr firstRun,
-              int64_t stride);
+  void finish(Operand operand, Expr panel, Expr firstRow, Expr rows,
+              Expr firstRun, int64_t stride);
+  void repair(Expr row);
   SmallVector<Strip> getBandStrips(Expr panel, Expr block) const;
-  Expr applyEpilogue(Expr sum, Expr rowStart, Expr firstOutput, Expr valid);
+  Expr addBias(Expr sum, Expr rowStart, Expr firstOutput, Expr valid);
+  Expr check(Expr sum, Expr row, Expr energies, Expr valid);
 
   KernelBuilder &b;
   const KernelSpec &spec;
@@ -74,6 +80,8 @@ private:
   Decoder decoder;
   /// The sums so far, in runs of a panel's outputs.
   Expr sums;
+  /// For the rows modulo `kSweepRows`, whether any has such outputs.
+  Expr doubts;
   BlockProduct product;
 };
 
@@ -96,25 +104,33 @@ SmallVector<Strip> MultiplyKernel::getBandStrips(Expr panel, Expr block) const {
 
 /// Applies the epilogue to `rows` runs of the sums, `stride` apart, and stores
 /// them as outputs of `panel`.
-void MultiplyKernel::finish(Expr panel, Expr firstRow, Expr rows, Expr firstRun,
-                            int64_t stride) {
+void MultiplyKernel::finish(Operand operand, Expr panel, Expr firstRow,
+                            Expr rows, Expr firstRun, int64_t stride) {
   Expr firstOutput = panel * kPanelRows, valid = numOutputs - firstOutput;
+  bool isRounded = spec.roundsInput() && operand != Operand::Floats;
+  Expr energies = isRounded ? decoder.loadEnergies(panel) : Expr();
   b.loop(b.index(0), rows, 1, [&](Expr row) {
     Expr sum = b.load(sums, (firstRun + row * stride) * kPanelRows, kPanelRows);
     Expr start = (firstRow + row) * numOutputs;
-    if (!spec.isIntegerProduct())
-      sum =
-          applyEpilogue(sum.bitcast(b.getF32Type()), start, firstOutput, valid);
-    b.store(sum, output, start + firstOutput, valid);
+    if (spec.isIntegerProduct())
+      return b.store(sum, output, start + firstOutput, valid);
+    sum = addBias(sum.bitcast(b.getF32Type()), start, firstOutput, valid);
+    if (isRounded)
+      sum = check(sum, firstRow + row, energies, valid);
+    if (spec.then)
+      sum = computeActivation(
+          b, *spec.then,
+          b.widen(b.narrow(sum, spec.activation), spec.activation));
+    b.store(b.narrow(sum, spec.activation), output, start + firstOutput, valid);
   });
 }
 
-Expr MultiplyKernel::applyEpilogue(Expr sum, Expr rowStart, Expr firstOutput,
-                                   Expr valid) {
+Expr MultiplyKernel::addBias(Expr sum, Expr rowStart, Expr firstOutput,
+                             Expr valid) {
   Expr zero = b.index(0);
   Expr start =
       b.select(zero < (epilogue & Epilogue::kResidual), rowStart, zero);
-  sum = b.branch(
+  return b.branch(
       zero < (epilogue & Epilogue::kBias),
       [&] {
         return Exprs{
@@ -122,11 +138,49 @@ Expr MultiplyKernel::applyEpilogue(Expr sum, Expr rowStart, Expr firstOutput,
                           spec.activation)};
       },
       [&] { return Exprs{sum}; })[0];
-  if (spec.then)
-    sum = computeActivation(
-        b, *spec.then,
-        b.widen(b.narrow(sum, spec.activation), spec.activation));
-  return b.narrow(sum, spec.activation);
+}
+
+/// `sum`, or NaN if its squares are less than those that its errors can be
+/// expected to have, over the tolerance.
+Expr MultiplyKernel::check(Expr sum, Expr row, Expr energies, Expr valid) {
+  static_assert(PackedLayout::kClasses == kPanelRows);
+  Expr noise = b.load(scratch.buffer, scratch.getNoise(row), kPanelRows)
+                   .bitcast(b.getF32Type());
+  Expr shown = b.select(b.mask(kPanelRows, valid), sum, sum.like(0.0));
+  Expr excess = sumLanes(b, noise * energies - shown * shown);
+  return b.branch(
+      excess < excess.like(std::numeric_limits<float>::min()),
+      [&] { return Exprs{sum}; },
+      [&] {
+        b.store(b.constant(b.getI32Type(), 1), doubts, row & (kSweepRows - 1));
+        return Exprs{sum.like(std::numeric_limits<double>::quiet_NaN())};
+      })[0];
+}
+
+/// Computes the panels of `row` that start with NaN from the input's own
+/// floats.
+void MultiplyKernel::repair(Expr row) {
+  Expr zero = b.index(0), one = b.index(1);
+  Expr floats = b.allocate(spec.layout.getBlockColumns());
+  b.loop(begin, end, 1, [&](Expr panel) {
+    Expr stored = b.load(output, row * numOutputs + panel * kPanelRows);
+    Expr first = b.widen(b.splat(stored, spec.unit.lanes), spec.activation)[0];
+    b.when(b.emit<arith::CmpFOp>(arith::CmpFPredicate::UNO, first, first), [&] {
+      clear(one);
+      b.loop(zero, blocks.count, 1, [&](Expr block) {
+        decoder.copyInputs(b.argument("input"), row, block, floats, zero);
+        product.add({Operand::Floats,
+                     1,
+                     {},
+                     {},
+                     decoder.getStrips(panel, block),
+                     {},
+                     zero,
+                     floats});
+      });
+      finish(Operand::Floats, panel, row, one, zero, 1);
+    });
+  });
 }
 
 /// Multiplies the blocks from `first` to `last`. Integers go through each pass
@@ -155,32 +209,26 @@ void MultiplyKernel::addBlocks(Operand operand, Expr first, Expr last,
 /// Multiplies `allRows` rows of one tile, `rows` at a time. The last of those
 /// may overlap the ones before. A core reads several streams faster than one.
 /// So this cuts the range into parts, and walks them all at once.
-void MultiplyKernel::stream(Operand operand, int64_t rows, Expr allRows,
-                            Expr firstRow) {
+void MultiplyKernel::stream(Operand operand, int64_t rows, Expr allRows) {
   Expr zero = b.index(0), length = (end - begin).ceilDiv(kStreams);
-  Expr tileStart = scratch.getTileStart(firstRow);
-  // Only floats serve a row that has others beside it.
-  Scratch::Tile tile = operand == Operand::Floats
-                           ? scratch.getTile(tileStart)
-                           : Scratch::Tile{zero, allRows};
+  Scratch::Tile tile{zero, allRows};
   b.loop(begin, begin + length, 1, [&](Expr first) {
     // A part that has run out repeats the last panel.
     auto getPanel = [&](Expr part) {
       return (first + part * length).min(end + -1);
     };
     b.loop(zero, allRows, rows, [&](Expr done) {
-      Expr row = firstRow + done.min(allRows + -rows);
+      Expr row = done.min(allRows + -rows);
       clear(b.index(kStreams * rows));
       addBlocks(operand, zero, blocks.count, [&](Expr block) {
-        TileBlock at{operand, rows, tile.getRecord(block, row - tileStart),
-                     {},      {},   {},
-                     zero};
+        TileBlock at{operand, rows, tile.getRecord(block, row), {}, {},
+                     {},      zero};
         for (int64_t part = 0; part < kStreams; ++part)
           at.strips.append(decoder.getStrips(getPanel(b.index(part)), block));
         return at;
       });
       b.loop(zero, b.index(kStreams), 1, [&](Expr part) {
-        finish(getPanel(part), row, b.index(rows), part, kStreams);
+        finish(operand, getPanel(part), row, b.index(rows), part, kStreams);
       });
     });
   });
@@ -246,7 +294,8 @@ void MultiplyKernel::multiplySweep(Operand operand, Expr firstRow) {
     });
     forBands([&](Expr panel, Expr firstRun) {
       b.loop(panel, (panel + bandPanels).min(end), 1, [&](Expr own) {
-        finish(own, firstRow, rows, firstRun + own - panel, bandPanels);
+        finish(operand, own, firstRow, rows, firstRun + own - panel,
+               bandPanels);
       });
     });
   });
@@ -254,10 +303,11 @@ void MultiplyKernel::multiplySweep(Operand operand, Expr firstRow) {
 
 void MultiplyKernel::generate() {
   Expr zero = b.index(0), one = b.index(1);
-  if (Operand operand = spec.getOperand(/*isSingleRow=*/true);
-      operand != Operand::Floats)
-    b.when((zero < numRows) & (numRows < b.index(2)),
-           [&] { stream(operand, 1, one, zero); });
+  b.loop(zero, numRows.min(b.index(kSweepRows)), 1, [&](Expr row) {
+    b.store(b.constant(b.getI32Type(), 0), doubts, row);
+  });
+  b.when((zero < numRows) & (numRows < b.index(2)),
+         [&] { stream(spec.getOperand(/*isSingleRow=*/true), 1, one); });
   Operand tiled = spec.getOperand(/*isSingleRow=*/false);
   bool isPlain = tiled != Operand::Floats &&
                  spec.layout.coding == Coding::Integer && !spec.layout.book;
@@ -265,17 +315,16 @@ void MultiplyKernel::generate() {
   for (int64_t rows = 2; rows <= streamed; rows *= 2)
     b.when((b.index(rows - 1) < numRows) &
                (numRows < std::min(2 * rows, streamed + 1)),
-           [&] { stream(tiled, rows, numRows, zero); });
+           [&] { stream(tiled, rows, numRows); });
   b.when(b.index(streamed) < numRows, [&] {
     b.loop(zero, numRows, kSweepRows,
            [&](Expr firstRow) { multiplySweep(tiled, firstRow); });
   });
-  if (spec.isIntegerProduct())
+  if (!spec.roundsInput())
     return;
   b.loop(zero, numRows, 1, [&](Expr row) {
-    Expr needsFloats = b.load(scratch.buffer, scratch.getNeedsFloats(row));
-    b.when(needsFloats.like(0.0) < needsFloats,
-           [&] { stream(Operand::Floats, 1, one, row); });
+    Expr doubt = b.load(doubts, row & (kSweepRows - 1));
+    b.when(doubt.like(0.0) < doubt, [&] { repair(row); });
   });
 }
 
@@ -287,6 +336,7 @@ void husk::generateMultiplyKernel(ModuleOp module, StringRef name,
       module, name, spec.unit, {"rows", "outputs", "columns", "epilogue"},
       {{"scratch", types.getI32Type()},
        {"weight", types.getI8Type()},
+       {"input", stored},
        {"bias", stored},
        {"output", spec.isIntegerProduct() ? types.getI32Type() : stored}},
       spec.isRouted);
@@ -295,6 +345,7 @@ void husk::generateMultiplyKernel(ModuleOp module, StringRef name,
       builder, [&](Expr) { return outputs.ceilDiv(spec.getBandRows()); },
       outputs,
       [&](const RowGroup &group) {
+        group.enterRows("input", builder.argument("columns"));
         group.enterRows("output", outputs);
         Scratch::enter(group, spec.layout);
         MultiplyKernel(builder, spec, group).generate();

@@ -2,21 +2,22 @@
 // to integers, which multiply two to four times as fast as floats.
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Math.h"
 #include "Scratch.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 #include <cmath>
-#include <numeric>
 
 using namespace mlir;
 using namespace husk;
 using Kind = vector::CombiningKind;
 
-/// The magnitudes of a row's largest activation for which units, and their
-/// products with scales, neither overflow nor underflow.
-static constexpr double kMinLargest = 1e-15, kMaxLargest = 1e30;
+/// The magnitudes of a row's largest activation for which the squares of its
+/// errors, and of its products, neither overflow nor underflow.
+static constexpr double kMinLargest = 1e-10, kMaxLargest = 1e15;
 /// A block below this is rounded to zeros. Beside `kMinLargest` it is nothing.
 static constexpr double kNegligible = 1e-33;
+static constexpr int64_t kClasses = PackedLayout::kClasses;
 
 namespace {
 
@@ -34,15 +35,14 @@ public:
   void generate();
 
 private:
-  void copyBlock(Expr row, Expr block, Expr target, Expr start);
   void storePass(Expr record, int64_t pass, Expr integers, Expr unit,
                  Expr advance);
   Exprs roundBlock(Expr row, Expr block, Expr record);
   Expr isFaint(Expr floats, Expr largest, Expr block);
-  Expr roundRow(Expr row, function_ref<Expr(Expr)> getRecord);
+  void roundRow(Expr row, function_ref<Expr(Expr)> getRecord);
 
   Expr loadBlock(Expr row, Expr block) {
-    copyBlock(row, block, passing, b.index(0));
+    decoder.copyInputs(input, row, block, passing, b.index(0));
     return b.load(passing, b.index(0), width).bitcast(f32);
   }
   /// As integers, magnitudes keep their order, and NaN is the largest.
@@ -70,6 +70,23 @@ private:
     return spec.activation.isF16() ? 64 : 12;
   }
 
+  /// The error in norm past which a panel's outputs are computed in floats. It
+  /// leaves a part of the contract's bound to their own rounding.
+  double getTolerance() const {
+    if (spec.precision == Precision::Fast)
+      return 0.1;
+    return spec.activation.isBF16()  ? 8e-3
+           : spec.activation.isF16() ? 1.6e-3
+                                     : 9.5e-5;
+  }
+  /// What the rounding of a table, or else of float32, adds to the error of a
+  /// term, beside one with a typical weight.
+  double getTermError() const {
+    if (spec.layout.coding != Coding::Table)
+      return 2e-7;
+    return spec.needsFineTable() ? 3e-5 : 5e-4;
+  }
+
   KernelBuilder &b;
   const KernelSpec &spec;
   Type i32, f32;
@@ -83,31 +100,6 @@ private:
 };
 
 } // namespace
-
-/// Writes the floats of `block`, or in their place the i32 of integers.
-void PrepareKernel::copyBlock(Expr row, Expr block, Expr target, Expr start) {
-  // Whole registers where they divide a block: a wide load of what narrow
-  // stores have just written would stall.
-  int64_t step =
-      std::gcd(width, std::max(spec.unit.lanes, PackedLayout::kStepColumns));
-  auto [first, end] = blocks.getColumns(block);
-  Expr rowStart = row * blocks.columns;
-  for (int64_t done = 0; done < width; done += step) {
-    Expr column = first + done, valid = end - column, values;
-    if (spec.layout.hasOrder) {
-      values =
-          b.gather(input, rowStart, decoder.loadOrder(column, step, valid));
-      values = b.select(b.mask(step, valid), values, values.like(0.0));
-    } else {
-      values = b.load(input, rowStart + column, step, valid);
-    }
-    values = spec.isIntegerProduct() ? values.convert(i32)
-                                     : b.widen(values, spec.activation);
-    if (spec.layout.hasFactors)
-      values = values * decoder.loadFactors(column, step, valid);
-    b.store(values.bitcast(i32), target, start + done);
-  }
-}
 
 void PrepareKernel::storePass(Expr record, int64_t pass, Expr integers,
                               Expr unit, Expr advance) {
@@ -168,8 +160,8 @@ Expr PrepareKernel::isFaint(Expr floats, Expr largest, Expr block) {
          word(std::llround(least * kWhole));
 }
 
-/// Writes the passes of `record` from its floats. Gives the bits of its largest
-/// magnitude, and whether it needs the second pass.
+/// Writes the passes of `record`. Gives the bits of its largest magnitude, and
+/// the sum of the squares of its errors.
 Exprs PrepareKernel::roundBlock(Expr row, Expr block, Expr record) {
   auto roundPass = [&](int64_t pass, Expr floats, Expr largest, Expr advance) {
     Expr unit = largest * largest.like(1 / getLimit());
@@ -191,42 +183,42 @@ Exprs PrepareKernel::roundBlock(Expr row, Expr block, Expr record) {
           : judge()[0];
   Expr rest =
       roundPass(0, floats, largest, b.select(isSpread, word(1), word(2)));
-  b.branch(
+  rest = b.branch(
       isSpread,
-      [&] {
-        roundPass(1, rest, findLargest(rest), word(1));
-        return Exprs();
-      },
+      [&] { return Exprs{roundPass(1, rest, findLargest(rest), word(1))}; },
       [&] {
         // Another row of the tile may need the pass.
         static_assert(Scratch::Advance == 3 && Scratch::NumFields == 4);
         b.store(b.words({0, 0, 0, 1}), scratch.buffer,
                 scratch.getHeader(record, b.index(1)));
-        return Exprs();
-      });
-  return {largest.bitcast(i32), isSpread};
+        return Exprs{rest};
+      })[0];
+  Expr others = floats * floats.like(getTermError());
+  return {largest.bitcast(i32),
+          sumLanes(b, b.fma(rest, rest, others * others))};
 }
 
-/// Gives whether the integers cannot stand for the row.
-Expr PrepareKernel::roundRow(Expr row, function_ref<Expr(Expr)> getRecord) {
-  Expr no = b.constant(b.getI1Type(), 0);
-  Exprs found = b.loop(b.index(0), blocks.count, 1, {word(0), no},
-                       [&](Expr block, const Exprs &sofar) {
-                         Exprs own = roundBlock(row, block, getRecord(block));
-                         return Exprs{sofar[0].max(own[0]), sofar[1] | own[1]};
-                       });
-  // The second pass rounds to a fraction of the first one's unit. If most of
-  // the row is too small even for that, it is left to the floats.
+void PrepareKernel::roundRow(Expr row, function_ref<Expr(Expr)> getRecord) {
+  Expr numbers = b.words(llvm::to_vector(llvm::seq<int32_t>(kClasses))),
+       none = b.constant(VectorType::get(kClasses, f32), 0);
+  Exprs found =
+      b.loop(b.index(0), blocks.count, 1, {word(0), none},
+             [&](Expr block, const Exprs &sofar) {
+               Exprs own = roundBlock(row, block, getRecord(block));
+               Expr isOwn = b.emit<arith::CmpIOp>(
+                   arith::CmpIPredicate::eq, numbers,
+                   b.splat((block & (kClasses - 1)).convert(i32), kClasses));
+               return Exprs{
+                   sofar[0].max(own[0]),
+                   sofar[1] + b.select(isOwn, b.splat(own[1], kClasses), none)};
+             });
   Expr largest = found[0].bitcast(f32);
-  Expr threshold = largest * largest.like(0.5 / getLimit() / getMaxSpread());
-  Expr votes =
-      b.loop(b.index(0), b.select(found[1], blocks.count, b.index(0)), 1,
-             {word(0)}, [&](Expr block, const Exprs &votes) {
-               return Exprs{votes[0] + vote(loadBlock(row, block), threshold)};
-             })[0];
-  Expr isInRange = (largest.like(kMinLargest) < largest) &
+  Expr isInRange = ((largest.like(kMinLargest) < largest) | (found[0] < 1)) &
                    (largest < largest.like(kMaxLargest));
-  return b.select(isInRange, word(0) < votes, word(0) < found[0]);
+  double unit = std::pow(getTolerance(), -2) / static_cast<double>(width);
+  Expr noise = b.select(isInRange, found[1] * none.like(unit),
+                        none.like(std::numeric_limits<double>::infinity()));
+  b.store(noise.bitcast(i32), scratch.buffer, scratch.getNoise(row));
 }
 
 void PrepareKernel::generate() {
@@ -242,24 +234,27 @@ void PrepareKernel::generate() {
                   b.constant(f32, 1), word(2));
       });
 
-    bool tilesFloats =
-        spec.getOperand(/*isSingleRow=*/false) == Operand::Floats;
-    Expr needsFloats = numRows < b.index(2);
-    if (!tilesFloats)
-      needsFloats = roundRow(row, getRecord);
-    else if (spec.getOperand(/*isSingleRow=*/true) != Operand::Floats)
-      needsFloats = b.branch(
-          needsFloats, [&] { return Exprs{roundRow(row, getRecord)}; },
-          [&] { return Exprs{needsFloats}; })[0];
-    b.store(b.select(needsFloats, word(1), word(0)), scratch.buffer,
-            scratch.getNeedsFloats(row));
-    b.when(tilesFloats ? needsFloats | (b.index(1) < numRows) : needsFloats,
-           [&] {
-             b.loop(b.index(0), blocks.count, 1, [&](Expr block) {
-               copyBlock(row, block, scratch.buffer,
-                         scratch.getFloats(getRecord(block)));
-             });
-           });
+    auto round = [&] {
+      roundRow(row, getRecord);
+      return Exprs();
+    };
+    auto copy = [&] {
+      b.loop(b.index(0), blocks.count, 1, [&](Expr block) {
+        Expr floats = loadBlock(row, block);
+        b.store(
+            (floats * b.select(numRows < 2, floats.like(1 / spec.getHeadroom()),
+                               floats.like(1.0)))
+                .bitcast(i32),
+            scratch.buffer, scratch.getFloats(getRecord(block)));
+      });
+      return Exprs();
+    };
+    if (!spec.roundsInput())
+      copy();
+    else if (spec.getOperand(/*isSingleRow=*/false) != Operand::Floats)
+      round();
+    else
+      b.branch(numRows < 2, round, copy);
   });
 }
 

@@ -9,11 +9,12 @@
 namespace husk {
 
 /// The prepared activations, in 32-bit words. Each block of each row has a
-/// record: its floats, and two passes of a header and integers. The first pass
-/// is the floats rounded, and the second, where the block has outliers, is what
-/// that rounding left over. The records of a tile's rows are interleaved, so a
-/// tile reads streams. Each part of the records lies apart, since the floats
-/// and the second integers are seldom written, and so take no room in a cache.
+/// record: its floats if the kernel multiplies those, and two passes of a
+/// header and integers. The first pass is the floats rounded, and the second,
+/// where the block has outliers, is what that rounding left over. The records
+/// of a tile's rows are interleaved, so a tile reads streams. Each part of the
+/// records lies apart, since the floats and the second integers are seldom
+/// written, and so take no room in a cache.
 ///
 /// The integers have 16 bits. As `Operand::Bytes` they are all the low digits
 /// of the block, and then the high ones.
@@ -37,14 +38,14 @@ public:
   static int64_t getRowWords(const PackedLayout &layout, int64_t columns) {
     return layout.getNumGroups(columns) * layout.getBlocksPerGroup(columns) *
                getBlockWords(layout) +
-           1;
+           PackedLayout::kClasses;
   }
   /// Makes the argument "scratch" that of `group`.
   static void enter(const RowGroup &group, const PackedLayout &layout) {
     group.enterRows("scratch",
                     Blocks(group.b, layout, group.b.argument("columns")).count *
                             getBlockWords(layout) +
-                        1);
+                        PackedLayout::kClasses);
   }
 
   /// The records of one tile.
@@ -80,11 +81,12 @@ public:
     return numRecords * (blockColumns + kPasses * integerWords) +
            (pass * numRecords + record) * NumFields;
   }
-  /// A word that is not zero if integers cannot stand for `row`, so that it has
-  /// to be multiplied alone, in floats.
-  Expr getNeedsFloats(Expr row) const {
+  /// A float for each class of blocks: the sum over those blocks of the mean
+  /// square of their errors, over the square of the tolerance. They are
+  /// infinite if integers cannot stand for `row`.
+  Expr getNoise(Expr row) const {
     return numRecords * (blockColumns + kPasses * (integerWords + NumFields)) +
-           row;
+           row * PackedLayout::kClasses;
   }
 
   Expr buffer;

@@ -71,8 +71,8 @@ struct MeasuredWeight {
   /// In f32, in i32 and in f32. The last two have an element for each column of
   /// `codes`: the input that it multiplies, and by what else.
   at::Tensor table, order, factors;
-  /// Bytes, for the CPU alone.
-  at::Tensor strengths;
+  /// For the CPU alone: bytes, and panels by classes in bfloat16.
+  at::Tensor strengths, energies;
 };
 
 std::variant<MeasuredWeight, Obstacle> measure(WeightTerms terms);
@@ -89,7 +89,8 @@ struct NoLayout : std::exception {
 void findGroups(WeightTerms &terms, MeasuredWeight &weight);
 
 /// Gives the columns that are all zeros the factor zero, and sets the
-/// strengths. Says whether the CPU may then round the inputs to integers.
+/// strengths and the energies. Says whether it pays for the CPU to round the
+/// inputs to integers.
 bool allowRounding(MeasuredWeight &weight);
 
 /// Turns the codes from any numbers into bytes. Sets the coding and what

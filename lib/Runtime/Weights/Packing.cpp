@@ -178,6 +178,9 @@ void PanelWriter::writePanel(int64_t firstRow, uint8_t *bytes) const {
       write<1>(firstRow, group, blocks);
     bytes += layout.getGroupBytes(columns);
   }
+  constexpr int64_t kBytes = 2 * PackedLayout::kClasses;
+  std::memcpy(bytes, getData(weight.energies) + firstRow / kPanelRows * kBytes,
+              kBytes);
 }
 
 at::Tensor packTables(const MeasuredWeight &weight) {

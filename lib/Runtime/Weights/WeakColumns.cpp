@@ -1,14 +1,16 @@
-// The CPU rounds each block of inputs to a fraction of its largest, unless few
-// are that large. That is too coarse if many large ones meet weights that are
-// next to nothing, as in a pruned layer. Where the large ones meet strong
-// weights, it is fine enough even if they are few.
+// Measures what the CPU needs to round a weight's inputs. It rounds each block
+// of them to a fraction of its largest, which is too coarse if large ones meet
+// weights that are next to nothing, as in a pruned layer. Where they meet
+// strong weights, it is fine enough even if they are few.
 //
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 
+#include "Devices/Parallel.h"
 #include "Weights/Measure.h"
 
+#include <ATen/Dispatch.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
 
 #include <cmath>
 #include <numeric>
@@ -61,63 +63,86 @@ listBlocks(const MeasuredWeight &weight) {
   return blocks;
 }
 
-/// For each column, the sum of the squares of what `decode` would give. This
-/// reads too much of a weight to go through PyTorch's operators.
-static std::vector<float> sumSquares(const MeasuredWeight &weight,
-                                     int64_t begin, int64_t end, int64_t step) {
-  auto sample = [&](const at::Tensor &all) {
-    return all.defined()
-               ? all.slice(0, begin, end, step).to(at::kFloat).contiguous()
-               : all;
-  };
-  at::Tensor codes = sample(weight.codes);
-  Planes planes;
-  std::ranges::transform(weight.planes, planes.begin(), sample);
-  int64_t columns = codes.size(1),
+/// Adds the square of each weight in `row` to its column's. This reads too much
+/// of a weight to go through PyTorch's operators.
+template <typename Code>
+static void addSquares(const MeasuredWeight &weight, int64_t row,
+                       float *__restrict squares) {
+  int64_t columns = weight.codes.size(1),
           group = weight.layout.getGroupColumns(columns);
-  std::vector<float> squares(columns);
-  const float *values = codes.const_data_ptr<float>();
-  for (int64_t row = 0, place = 0; row < codes.size(0);
-       ++row, values += columns) {
-    for (int64_t first = 0; first < columns; first += group, ++place) {
-      auto get = [&](Plane plane) -> float {
-        return planes[plane].defined()
-                   ? planes[plane].const_data_ptr<float>()[place]
-                   : plane == Scale;
-      };
-      float scale = get(Scale), zero = get(Zero), offset = get(Offset);
-      for (int64_t at = first, last = std::min(first + group, columns);
-           at < last; ++at) {
-        float value = (values[at] - zero) * scale + offset;
-        squares[at] += value * value;
-      }
+  const Code *codes = weight.codes.const_data_ptr<Code>() + row * columns;
+  std::array<const float *, kPlanes.size()> planes = {};
+  for (Plane plane : kPlanes)
+    if (const at::Tensor &own = weight.planes[plane]; own.defined())
+      planes[plane] = own.const_data_ptr<float>() + row * own.size(1);
+  for (int64_t first = 0; first < columns; first += group) {
+    auto next = [&](Plane plane) -> float {
+      return planes[plane] ? *planes[plane]++ : plane == Scale;
+    };
+    float scale = next(Scale), zero = next(Zero), offset = next(Offset);
+    for (int64_t at = first, last = std::min(first + group, columns); at < last;
+         ++at) {
+      float value = (static_cast<float>(codes[at]) - zero) * scale + offset;
+      squares[at] += value * value;
     }
   }
-  return squares;
 }
 
-/// Slab by slab, since the weight may be a stack of experts.
-static at::Tensor findStrengths(const MeasuredWeight &weight) {
-  constexpr int64_t kSlabRows = PackedLayout::kSlabRows, kMaxUnsampled = 1024;
-  int64_t rows = weight.codes.size(0), step = rows <= kMaxUnsampled ? 1 : 5;
+/// Sets the energies of the panels of `slab`, and the strengths that it has.
+static void weighSlab(const MeasuredWeight &weight, int64_t slab,
+                      float *energies, int8_t *strengths) {
+  using Layout = PackedLayout;
+  int64_t columns = weight.codes.size(1),
+          end = std::min(weight.codes.size(0), (slab + 1) * Layout::kSlabRows);
   std::vector<std::pair<int64_t, int64_t>> blocks = listBlocks(weight);
-  std::vector<float> least(weight.codes.size(1), INT8_MAX);
-  for (int64_t row = 0; row < rows; row += kSlabRows) {
-    // A short last slab takes some rows of the one before.
-    int64_t begin = std::min(row, rows - kSlabRows);
-    std::vector<float> squares =
-        sumSquares(weight, begin, begin + kSlabRows, step);
-    for (auto [first, width] : blocks) {
-      float sum =
-          std::accumulate(&squares[first], &squares[first] + width, 0.0F);
-      float unit =
-          sum / static_cast<float>(width * PackedLayout::kMeanStrength);
-      for (int64_t at = first; at < first + width; ++at)
-        least[at] =
-            std::isnormal(unit) ? std::min(least[at], squares[at] / unit) : 0;
+  std::vector<float> inSlab(columns), inPanel;
+  for (int64_t top = slab * Layout::kSlabRows; top < end;
+       top += Layout::kPanelRows) {
+    inPanel.assign(columns, 0);
+    AT_DISPATCH_ALL_TYPES_AND2(
+        at::kHalf, at::kBFloat16, weight.codes.scalar_type(), "weighSlab", [&] {
+          for (int64_t row = top; row < std::min(end, top + Layout::kPanelRows);
+               ++row)
+            addSquares<scalar_t>(weight, row, inPanel.data());
+        });
+    float *own = energies + top / Layout::kPanelRows * Layout::kClasses;
+    for (int64_t block = 0; auto [first, width] : blocks) {
+      float &most = own[block++ % Layout::kClasses];
+      most =
+          std::max(most, std::reduce(&inPanel[first], &inPanel[first] + width));
     }
+    std::ranges::transform(inSlab, inPanel, inSlab.begin(), std::plus());
   }
-  return at::tensor(least).to(at::kChar);
+  for (auto [first, width] : blocks) {
+    float unit = std::reduce(&inSlab[first], &inSlab[first] + width) /
+                 static_cast<float>(width * Layout::kMeanStrength);
+    for (int64_t at = first; at < first + width && std::isnormal(unit); ++at)
+      strengths[at] =
+          static_cast<int8_t>(std::min<float>(INT8_MAX, inSlab[at] / unit));
+  }
+}
+
+/// Strengths go slab by slab, since the weight may be a stack of experts. With
+/// fewer outputs, the error of a row strays far from its mean.
+static void weigh(MeasuredWeight &weight) {
+  weight.codes = weight.codes.contiguous();
+  for (at::Tensor &plane : weight.planes)
+    plane = plane.defined() ? plane.contiguous() : plane;
+  int64_t rows = weight.codes.size(0), columns = weight.codes.size(1),
+          slabs = ceilDiv(rows, PackedLayout::kSlabRows);
+  at::Tensor energies = at::zeros({ceilDiv(rows, PackedLayout::kPanelRows),
+                                   PackedLayout::kClasses},
+                                  at::kFloat),
+             strengths = at::zeros({slabs, columns}, at::kChar);
+  auto *allEnergies = energies.mutable_data_ptr<float>();
+  auto *allStrengths = strengths.mutable_data_ptr<int8_t>();
+  parallelFor(slabs, /*grain=*/1, [&](int64_t begin, int64_t end) {
+    for (int64_t slab = begin; slab < end; ++slab)
+      weighSlab(weight, slab, allEnergies, allStrengths + slab * columns);
+  });
+  weight.energies = energies.to(at::kBFloat16);
+  if (int64_t whole = rows / PackedLayout::kSlabRows)
+    weight.strengths = strengths.narrow(0, 0, whole).amin(0);
 }
 
 /// Whether in some block a quarter of the columns that count are far weaker
@@ -155,6 +180,7 @@ static bool hasWeakColumns(const MeasuredWeight &weight,
 bool allowRounding(MeasuredWeight &weight) {
   // A few are dead by chance in a weight of few rows.
   constexpr int64_t kMinDead = 4;
+  weigh(weight);
   if (weight.isBare())
     return true;
   at::Tensor dead = findDeadColumns(weight);
@@ -164,9 +190,6 @@ bool allowRounding(MeasuredWeight &weight) {
     weight.factors.index_fill_(0, dead, 0);
     weight.layout.hasFactors = true;
   }
-  // With few outputs, the error of a row strays far from its mean.
-  if (weight.codes.size(0) >= PackedLayout::kSlabRows)
-    weight.strengths = findStrengths(weight);
   return !hasWeakColumns(weight, dead);
 }
 
