@@ -162,6 +162,17 @@ SPELLINGS = {
     "over_rows": lambda m, x, ids: x[:, None, :24] @ m.before(ids[:, 1].int()),
     "codes_first": lambda m, x, ids: torch.einsum("ti,toi->to", x, m.before(ids[:, 0])),
     "several": lambda m, x, ids: torch.einsum("ti,taoi->tao", x, m.before(ids)),
+    "summed": lambda m, x, ids: torch.einsum(
+        "tai,taoi->to", torch.stack([x, x.square()], 1), m.after(ids)
+    ),
+    "summed_for_rows": lambda m, x, ids: torch.einsum(
+        "taoi,trai->tor",
+        m.before(ids),
+        torch.stack([x * n for n in range(6)], 1).view(-1, 3, 2, 64).sin(),
+    ),
+    "with_a_bias": lambda m, x, ids: torch.baddbmm(
+        x[:, None, :1], x[:, None], m.after(ids[:, 0]).mT
+    ),
     "each_its_own": lambda m, x, ids: torch.einsum(
         "tai,taoi->tao", torch.stack([x, -2 * x], 1), m.after(ids)
     ),
@@ -208,7 +219,7 @@ class Looping(Grouped):
 def test_a_loop_over_the_experts_that_were_hit_keeps_its_kernels():
     model = Looping(int4(32, 64, torch.float32))
     compiled, x = husk.jit(model), torch.randn(6, 64)
-    with pytest.warns(husk.HuskWarning, match="the length of a loop"):
+    with pytest.warns(husk.HuskWarning, match="a loop over experts"):
         compiled(x, torch.tensor([0, 1, 1, 2, 2, 2]))
     with retraces() as messages:
         for _ in range(20):

@@ -20,6 +20,8 @@ from husk._trace.tensors import allocate_like, find_tensors
 from husk._trace.values import Values
 from husk.errors import UnsupportedError
 
+#: A place in the code, and its operator.
+Site = tuple[Hashable, object]
 #: Each such size may be 0, 1 or more, and each combination of those takes a trace.
 MAX_OPEN_RESULTS = 8
 
@@ -42,7 +44,7 @@ class Reader:
         self._open: dict[int, torch.Tensor] = {}
         self._is_looping = False
 
-    def read_number(self, site: Hashable, tensor: torch.Tensor) -> Any:
+    def read_number(self, site: Site, tensor: torch.Tensor) -> Any:
         self._check("the value of a tensor")
         if tensor.is_complex():
             raise UnsupportedError("the value of a complex tensor is read into Python")
@@ -72,7 +74,7 @@ class Reader:
         self._check("a size that depends on the data")
         if self._is_looping:  # As over the experts that were hit. Few calls would be alike.
             raise UnsupportedError(
-                "both the length of a loop and the sizes in it depend on the data"
+                "several sizes depend on the data, as in a loop over experts and their tokens"
             )
         self._open_results += 1
         if self._open_results > MAX_OPEN_RESULTS:
@@ -80,7 +82,7 @@ class Reader:
                 f"the sizes of more than {MAX_OPEN_RESULTS} results depend on the data"
             )
 
-    def free_sizes(self, site: Hashable, returned: Any | None) -> Any:
+    def free_sizes(self, site: Site, returned: Any | None) -> Any:
         """What the operator is to return. `returned` is None if it could not run."""
 
         def describe(tensor: torch.Tensor) -> Result:
@@ -144,9 +146,11 @@ class Reader:
         """Arithmetic on symbols belongs to the entry function."""
         return key in self.dynamic.free_readings and self._recorder.body is self._recorder.main
 
-    def _recall(self, site: Hashable) -> Any:
+    def _recall(self, site: Site) -> Any:
         self.lacks_log = self.dynamic.readings is None
         known = (self.dynamic.readings or Log()).get(site, ())
         if len(self.log[site]) >= len(known):
-            raise UnsupportedError("Python or a size needs the values of a symbolic tensor")
+            raise UnsupportedError(
+                f"{site[-1]} needs the values of a symbolic tensor, for Python or for a size"
+            )
         return known[len(self.log[site])]

@@ -134,11 +134,11 @@ def SplitBatchesPass : Pass<"husk-split-batches", "::mlir::func::FuncOp"> {
 def RouteProductsPass : Pass<"husk-route-products", "::mlir::func::FuncOp"> {
   let summary = "Make a grouped product of each product with experts that a router picks";
   let description = [{
-    A `bmm` with `weights[indices]` copies a matrix for each index. If the weights are
+    A `bmm` or `baddbmm` with `weights[indices]` copies a matrix for each index. If the weights are
     quantized, it becomes a sort of the rows by their indices, and a `husk::grouped_mm` with
     all the weights, which fusion knows. The indexing may also come before the weights are
     decoded, as in `codes[indices] * scales[indices]`, and an `einsum` may give each row
-    several matrices.
+    several matrices, and sum their products.
 
     The operators that transformers puts in the place of `aten::_grouped_mm` become
     `husk::grouped_mm` too, for any weight, so that a program does not need that library.

@@ -23,8 +23,8 @@ struct Axis {
 };
 using Axes = SmallVector<Axis>;
 
-/// `bmm(input, weights[indices])`, in which a row of `input` may meet several
-/// matrices.
+/// `bmm(input, weights[indices])` or such a `baddbmm`, in which a row of
+/// `input` may meet several matrices.
 struct ChosenProduct {
   static std::optional<ChosenProduct> match(TorchOp op, bool isOnLeft,
                                             Gathers &gathers);
@@ -36,8 +36,9 @@ struct ChosenProduct {
   TensorValue chosen;
   /// Whether the product sums over that matrix's rows.
   bool sumsRows;
-  /// How many matrices lie side by side in one of the batch.
-  int64_t copies;
+  /// How many matrices lie side by side in one of the batch, and how many above
+  /// each other, whose products are summed. One of the two is 1.
+  int64_t copies, terms;
 };
 
 } // namespace
@@ -93,9 +94,14 @@ static std::optional<SmallVector<Axes>> follow(TensorValue source,
   return divide(axes, getShape(source));
 }
 
+static TensorValue getFactor(TorchOp op, bool isLeft) {
+  return op.getTensor((op.getSchema() == aten::Baddbmm) + !isLeft);
+}
+
 std::optional<ChosenProduct> ChosenProduct::match(TorchOp op, bool isOnLeft,
                                                   Gathers &gathers) {
-  TensorValue chosen = op.getTensor(!isOnLeft), input = op.getTensor(isOnLeft);
+  TensorValue chosen = getFactor(op, isOnLeft),
+              input = getFactor(op, !isOnLeft);
   if (!chosen || !input ||
       ShapedType::isDynamicShape(getShape(input).drop_front()))
     return std::nullopt;
@@ -122,18 +128,26 @@ std::optional<ChosenProduct> ChosenProduct::match(TorchOp op, bool isOnLeft,
       gather.choices == 0 || isWrittenBetween(gather.op, op))
     return std::nullopt;
 
-  // The indices, in their order, must make up the batch and start the outputs.
+  // The indices, in their order, must make up the batch, and then start either
+  // the sum or the outputs.
   Axes order = (*groups)[0], &summed = (*groups)[isOnLeft ? 2 : 1],
        &outputs = (*groups)[isOnLeft ? 1 : 2];
-  order.append(outputs);
-  if (summed.size() != 1 || summed[0].number < gather.leading ||
+  if (summed.empty() || summed.back().number < gather.leading ||
       outputs.empty() || outputs.back().number < gather.leading ||
-      !std::ranges::is_sorted(order, {}, &Axis::number) ||
+      (summed.size() > 1 && outputs.size() > 1))
+    return std::nullopt;
+  order.append(summed.begin(), summed.end() - 1);
+  order.append(outputs);
+  if (!std::ranges::is_sorted(order, {}, &Axis::number) ||
       ShapedType::isDynamicShape(getShape(op.getResult(0)).drop_front()))
     return std::nullopt;
-  return ChosenProduct{op, isOnLeft, chosen, summed[0].number == gather.leading,
+  return ChosenProduct{op,
+                       isOnLeft,
+                       chosen,
+                       summed.back().number == gather.leading,
                        getShape(op.getResult(0))[isOnLeft ? 1 : 2] /
-                           outputs.back().size};
+                           outputs.back().size,
+                       getShape(input)[isOnLeft ? 1 : 2] / summed.back().size};
 }
 
 void ChosenProduct::replace(Gathers &gathers) const {
@@ -145,12 +159,12 @@ void ChosenProduct::replace(Gathers &gathers) const {
   b.setLoc(product.getLoc());
   whole = b.reshape(whole, {gather.choices, matrix[0], matrix[1]});
   TensorValue weights = sumsRows ? whole : b.transpose(whole);
-  TensorValue input =
-      isOnLeft ? b.transpose(product.getTensor(1)) : product.getTensor(0);
+  TensorValue input = getFactor(product, !isOnLeft);
+  input = isOnLeft ? b.transpose(input) : input;
   husk::TensorType type = input.getType();
   int64_t rows = getShape(input)[1], inputs = getShape(weights)[1],
           outputs = getShape(weights)[2], batch = getShape(input)[0],
-          count = batch == kAny ? kAny : batch * copies;
+          count = batch == kAny ? kAny : batch * copies * terms;
   auto number = [&](int64_t value) { return b.getI64IntegerAttr(value); };
   auto pick = [&](TensorValue source, TensorValue places) {
     SmallVector<int64_t> shape(getShape(source));
@@ -158,6 +172,16 @@ void ChosenProduct::replace(Gathers &gathers) const {
     return b.call(aten::IndexSelect, {source, number(0), places},
                   type.getDense(shape, source.getType().getElementType()));
   };
+  // Swaps the middle two of the four dimensions of `shape`.
+  auto swap = [&](TensorValue source, std::array<int64_t, 4> shape) {
+    source = b.reshape(source, shape);
+    std::swap(shape[1], shape[2]);
+    return b.call(aten::Permute, {source, b.getI64ArrayAttr({0, 2, 1, 3})},
+                  type.getView(shape), /*isView=*/true);
+  };
+  if (terms != 1)
+    input = b.reshape(swap(input, {batch, rows, terms, inputs}),
+                      {count, rows, inputs});
 
   keepOnlyCheck(cast<TorchOp>(b.clone(*gather.op)));
   husk::TensorType list = type.getDense(count, b.getI64Type()),
@@ -190,15 +214,20 @@ void ChosenProduct::replace(Gathers &gathers) const {
       type.getDense({total, outputs}, type.getElementType()));
   result = pick(b.reshape(result, {count, rows, outputs}),
                 b.call(aten::Argsort, {order}, list));
-  result =
-      b.call(aten::Permute,
-             {b.reshape(result, {batch, copies, rows, outputs}),
-              b.getI64ArrayAttr({0, 2, 1, 3})},
-             type.getView({batch, rows, copies, outputs}), /*isView=*/true);
-  result = b.reshape(result, {batch, rows, copies * outputs});
-  product.getResult(0).replaceAllUsesWith(b.call(
-      aten::Contiguous, {isOnLeft ? b.transpose(result) : result},
-      cast<husk::TensorType>(product.getResult(0).getType()), /*isView=*/true));
+  result = terms == 1
+               ? b.reshape(swap(result, {batch, copies, rows, outputs}),
+                           {batch, rows, copies * outputs})
+               : b.call(aten::Sum,
+                        {b.reshape(result, {batch, terms, rows, outputs}),
+                         b.getI64ArrayAttr(1)},
+                        type.getDense({batch, rows, outputs},
+                                      type.getElementType()));
+  auto resultType = cast<husk::TensorType>(product.getResult(0).getType());
+  result = b.call(aten::Contiguous, {isOnLeft ? b.transpose(result) : result},
+                  resultType, /*isView=*/true);
+  if (product.getSchema() == aten::Baddbmm)
+    result = b.call(aten::Add, {result, product.getTensor(0)}, resultType);
+  product.getResult(0).replaceAllUsesWith(result);
 }
 
 /// transformers has these for the types that PyTorch can't trace its own
@@ -239,7 +268,10 @@ struct RouteProductsPass final
     SmallVector<TorchOp> replaced, ops = listCalls(function.front());
     llvm::erase_if(ops, [](TorchOp op) { return op.getGrad() || op.getRaw(); });
     for (TorchOp op : ops) {
-      if (op.getSchema() != aten::Bmm || op.getNumResults() != 1)
+      bool isPlainSum = op.getSchema() == aten::Baddbmm && op.getTensor(0) &&
+                        getNumber(op, 3, 1) == 1 && getNumber(op, 4, 1) == 1;
+      if ((op.getSchema() != aten::Bmm && !isPlainSum) ||
+          op.getNumResults() != 1)
         continue;
       std::optional<ChosenProduct> product =
           ChosenProduct::match(op, false, gathers);
