@@ -7,7 +7,6 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
-#include <bit>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -56,11 +55,12 @@ static void watchDLPack(const py::module_ &torch) {
 
 /// The method stays the same object too, with a definition that wraps its own.
 static void watchNumPy(const py::module_ &torch) {
+  using AnyFunction = void (*)();
   py::object method = torch.attr("TensorBase").attr("numpy");
   PyMethodDef *&definition =
       reinterpret_cast<PyMethodDescrObject *>(method.ptr())->d_method;
-  static const auto convert =
-      std::bit_cast<PyCFunctionWithKeywords>(definition->ml_meth);
+  static const auto convert = reinterpret_cast<PyCFunctionWithKeywords>(
+      reinterpret_cast<AnyFunction>(definition->ml_meth));
   PyCFunctionWithKeywords convertAndNote =
       [](PyObject *tensor, PyObject *arguments, PyObject *keywords) {
         PyObject *array = convert(tensor, arguments, keywords);
@@ -70,7 +70,8 @@ static void watchNumPy(const py::module_ &torch) {
         return array;
       };
   static PyMethodDef wrapper = *definition;
-  wrapper.ml_meth = std::bit_cast<PyCFunction>(convertAndNote);
+  wrapper.ml_meth = reinterpret_cast<PyCFunction>(
+      reinterpret_cast<AnyFunction>(convertAndNote));
   definition = &wrapper;
 }
 
