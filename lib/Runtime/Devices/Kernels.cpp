@@ -121,16 +121,18 @@ struct Job {
 };
 } // namespace
 
-/// The tasks of all jobs form one range. Threads take pieces that shrink
-/// towards its end, so one that runs slower or starts later holds the others up
-/// only briefly.
+/// The tasks of all jobs form one range. Each piece of it starts with cold
+/// streams, so a thread first takes three quarters of its share at once. The
+/// rest goes in pieces that shrink, so one that runs slower or starts later
+/// holds the others up only briefly.
 static void launch(std::span<const Job> jobs) {
   int64_t total = 0, pieces = 0;
   for (const Job &job : jobs) {
     total += job.tasks;
     pieces += job.tasks / std::max<int64_t>(job.grain, 1);
   }
-  int64_t threads = std::min<int64_t>(at::get_num_threads(), pieces);
+  int64_t threads = std::clamp<int64_t>(pieces, 1, at::get_num_threads());
+  int64_t large = threads > 1 ? total * 3 / (4 * threads) : total;
   std::atomic<int64_t> next = 0;
   auto work = [&](int64_t, int64_t) {
     int64_t first = 0;
@@ -138,7 +140,9 @@ static void launch(std::span<const Job> jobs) {
       Words own = job.words;
       int64_t end = first + job.tasks;
       for (int64_t begin = next; begin < end; begin = next) {
-        int64_t size = threads > 1 ? (total - begin) / (2 * threads) : total;
+        int64_t size = 2 * begin < large * (2 * threads - 1)
+                           ? large
+                           : (total - begin) / threads;
         // Kernels take their tasks in pairs.
         size = (std::max({size, job.grain, int64_t(1)}) + 1) / 2 * 2;
         size = std::min(size, end - begin);
