@@ -203,7 +203,7 @@ def test_report():
     ]
     assert [product.bits for product in report.fused] == [4 + 40 / 128, 8 + 32 / 256]
     assert all(product.kernel in str(report) for product in report.fused)
-    assert report.packed_bytes == 256 * (128 + 2 * 5) + 64 * (256 + 4) + 2 * 256
+    assert report.packed_bytes == 256 * (128 + 2 * 5) + 64 * (256 + 4) + 2 * 256 + 16 * 32 + 4 * 64
     assert "2 of 2 quantized products fused" in str(report)
 
 
