@@ -98,7 +98,7 @@ def test_unsigned_activations(name):
     program = husk.export(product, (x, layer))
     report = program.report()
     assert len(report.fused) == products and not report.unfused
-    assert report.packed_bytes < 2 * 48 * 64  # One copy, with its padding.
+    assert report.packed_bytes <= 48 * 64 + 64 + 3 * 64  # One copy, with its padding.
     assert torch.equal(program(x, layer), correct(x.int() @ codes.int(), codes))
 
 

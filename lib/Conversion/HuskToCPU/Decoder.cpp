@@ -148,8 +148,7 @@ Expr Decoder::loadEnergies(Expr panel) {
                  b.getBF16Type());
 }
 
-void Decoder::copyInputs(Expr input, Expr row, Expr block, Expr target,
-                         Expr start) {
+void Decoder::copyInputs(Expr input, Expr row, Expr block, Expr target) {
   // Whole registers where they divide a block: a wide load of what narrow
   // stores have just written would stall.
   int64_t width = layout.getBlockColumns(),
@@ -170,7 +169,7 @@ void Decoder::copyInputs(Expr input, Expr row, Expr block, Expr target,
                                     : b.widen(values, activation);
     if (layout.hasFactors)
       values = values * loadFactors(column, step, valid);
-    b.store(values.bitcast(i32), target, start + done);
+    b.store(values.bitcast(i32), target, b.index(done));
   }
 }
 

@@ -60,8 +60,8 @@ public:
   Expr loadStrengths(Expr first, int64_t count, Expr valid);
   Expr loadEnergies(Expr panel);
   /// Writes the floats that meet `block` in a row of `input`, or in their place
-  /// the i32 of integers, to the words of `target` from `start` on.
-  void copyInputs(Expr input, Expr row, Expr block, Expr target, Expr start);
+  /// the i32 of integers, to the words of `target`.
+  void copyInputs(Expr input, Expr row, Expr block, Expr target);
   /// Writes `floats`, one for each stored column of a step, to the places of
   /// their input columns in a row of `output`, with their factors applied.
   void storeStep(Expr floats, Expr output, Expr rowStart, Expr first,

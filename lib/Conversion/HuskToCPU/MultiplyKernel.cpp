@@ -168,7 +168,7 @@ void MultiplyKernel::repair(Expr row) {
     b.when(b.emit<arith::CmpFOp>(arith::CmpFPredicate::UNO, first, first), [&] {
       clear(one);
       b.loop(zero, blocks.count, 1, [&](Expr block) {
-        decoder.copyInputs(b.argument("input"), row, block, floats, zero);
+        decoder.copyInputs(b.argument("input"), row, block, floats);
         product.add({Operand::Floats,
                      1,
                      {},

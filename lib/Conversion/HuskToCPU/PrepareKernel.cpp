@@ -42,7 +42,7 @@ private:
   void roundRow(Expr row, function_ref<Expr(Expr)> getRecord);
 
   Expr loadBlock(Expr row, Expr block) {
-    decoder.copyInputs(input, row, block, passing, b.index(0));
+    decoder.copyInputs(input, row, block, passing);
     return b.load(passing, b.index(0), width).bitcast(f32);
   }
   /// As integers, magnitudes keep their order, and NaN is the largest.

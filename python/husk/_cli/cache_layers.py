@@ -50,12 +50,12 @@ class History:
         return [self.data] if self.scales is None else [self.data, self.scales]
 
     def write(self, new: Tensor, slots: Tensor, sequences: Tensor | None) -> None:
-        parts = [(self.data, new)]
+        parts = [new]
         if self.scales is not None:
             scales = new.float().abs().amax(3, keepdim=True).clamp(min=1e-30) / 127
             codes = (new.float() / scales).round().clamp(-127, 127).to(torch.int8)
-            parts = [(self.data, codes), (self.scales, scales)]
-        for held, own in parts:
+            parts = [codes, scales]
+        for held, own in zip(self.tensors, parts, strict=True):
             if sequences is None:
                 held.index_copy_(2, slots, own)
             else:

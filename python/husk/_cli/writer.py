@@ -78,7 +78,9 @@ class Writer:
                 f"{self.context - 1}; `husk compile --context` sets that limit"
             )
 
-    def write(self, prompt: list[int], is_interrupted: Callable[[], bool] = bool) -> Outcome:
+    def write(
+        self, prompt: list[int], is_interrupted: Callable[[], bool] = lambda: False
+    ) -> Outcome:
         """Prints the reply as it comes, and then the speed, unless the result is to be JSON."""
         arguments, about = self._arguments, self._about
         first = len(prompt) if self.is_decoder else 1
@@ -121,7 +123,7 @@ class Writer:
         )
         if not arguments.json:
             if reason == "context":
-                print(f"husk: the context of {about['context']} tokens is full", file=sys.stderr)
+                print(f"husk: the context of {self.context} tokens is full", file=sys.stderr)
             print(outcome.describe_speed(), file=sys.stderr)
         return outcome
 

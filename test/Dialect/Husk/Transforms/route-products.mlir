@@ -60,3 +60,48 @@ func.func @stand_in(%x: !x, %ends: !ends, %q: !q {husk.state}) -> !y {
   %1 = husk.op "transformers::grouped_mm_fallback"(%x, %0, %ends) : (!x, !w, !ends) -> !y
   return %1 : !y
 }
+
+// -----
+
+!x = !husk.tensor<?x1x8xf32>
+!y = !husk.tensor<?x1x4xf32>
+!ids = !husk.tensor<?xi64>
+!q = !husk.tensor<3x8x4xi8>
+!w = !husk.tensor<3x8x4xf32>
+!chosen = !husk.tensor<?x8x4xf32>
+
+// CHECK-LABEL: @with_a_bias
+// CHECK: "husk::grouped_mm"
+// CHECK: "aten::add.Tensor"(%{{.*}}, %arg2)
+// FUSED-LABEL: @with_a_bias
+// FUSED: husk.routed_matmul
+func.func @with_a_bias(%x: !x, %ids: !ids, %bias: !y, %q: !q {husk.state}) -> !y {
+  %0 = husk.op "aten::_to_copy"(%q, f32) : (!q) -> !w
+  %1 = husk.op "aten::index.Tensor"(%0, [%ids]) : (!w, !ids) -> !chosen
+  %2 = husk.op "aten::baddbmm"(%bias, %x, %1) : (!y, !x, !chosen) -> !y
+  return %2 : !y
+}
+
+// -----
+
+!x = !husk.tensor<5x1x16xf32>
+!y = !husk.tensor<5x1x4xf32>
+!ids = !husk.tensor<5x2xi64>
+!q = !husk.tensor<3x8x4xi8>
+!w = !husk.tensor<3x8x4xf32>
+!chosen = !husk.tensor<5x2x8x4xf32>
+!stacked = !husk.tensor<5x16x4xf32>
+
+// Each row meets two matrices, one above the other.
+// CHECK-LABEL: @summed
+// CHECK: "husk::grouped_mm"{{.*}} -> !husk.tensor<10x4xf32>
+// CHECK: "aten::sum.dim_IntList"(%{{.*}}, [1])
+// FUSED-LABEL: @summed
+// FUSED: husk.routed_matmul
+func.func @summed(%x: !x, %ids: !ids, %q: !q {husk.state}) -> !y {
+  %0 = husk.op "aten::_to_copy"(%q, f32) : (!q) -> !w
+  %1 = husk.op "aten::index.Tensor"(%0, [%ids]) : (!w, !ids) -> !chosen
+  %2 = husk.op "aten::view"(%1, [5, 16, 4]) aliases [0] : (!chosen) -> !stacked
+  %3 = husk.op "aten::bmm"(%x, %2) : (!x, !stacked) -> !y
+  return %3 : !y
+}
